@@ -1,0 +1,58 @@
+"""Times training steps against each other, and counts what they keep for backward."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+
+def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
+    """The bytes of all storages, other than parameters, that autograd holds on to after `forward`."""
+    saved = {}
+
+    def pack(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        forward()
+    own = {parameter.untyped_storage().data_ptr() for parameter in parameters}
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in own)
+
+
+def _seconds(call: Call, repeats: int, device: str) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def interleaved(calls: dict[str, Call], device: str, rounds: int) -> dict[str, float]:
+    """Each call's median microseconds. They take turns in shuffled order, so drift and warm caches hit all alike."""
+    repeats = {}
+    for name, call in calls.items():
+        _seconds(call, 2, device)
+        repeats[name] = max(2, round(0.01 / _seconds(call, 2, device)))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(calls), len(calls)):
+            calls[name]()
+            samples[name].append(_seconds(calls[name], repeats[name], device))
+    return {name: statistics.median(times) * 1e6 for name, times in samples.items()}
+
+
+def captured(call: Call) -> Call:
+    """The call as a CUDA graph, whose replay costs the GPU's time and none of the host's."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call()
+    return graph.replay

@@ -1,0 +1,110 @@
+"""Times forward plus backward for fastdrop, torch eager, torch.compile and no dropout.
+
+python -m benchmarks.run                                                      # every case
+python -m benchmarks.run --op dropout_linear --shape 2048 4096 --outputs 16   # a shape of your own
+"""
+
+import argparse
+import csv
+import importlib.metadata
+import platform
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks import measure, report
+from benchmarks.cases import ACTIVATIONS, CASES, OPS, Case, Setup, Step, set_up
+
+
+def _training_step(step: Step, setup: Setup) -> measure.Call:
+    grad, leaves = torch.randn_like(step(*setup.inputs)), setup.inputs + setup.parameters
+    return lambda: torch.autograd.grad(step(*setup.inputs), leaves, grad)
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def run_case(case: Case, device: str, rounds: int) -> Iterator[dict[str, object]]:
+    torch.compiler.reset()
+    setup = set_up(case, device)
+    calls = {name: _training_step(step, setup) for name, step in setup.steps.items()}
+    wall = measure.interleaved(calls, device, rounds)
+    gpu = {}
+    if device == "cuda":
+        gpu = measure.interleaved({name: measure.captured(call) for name, call in calls.items()}, device, rounds)
+    versions = " ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton")[: 1 + bool(gpu)])
+    for name, step in setup.steps.items():
+        yield {
+            "case": str(case),
+            "contender": name,
+            "wall_us": round(wall[name], 1),
+            "gpu_us": round(gpu[name], 1) if gpu else "",
+            "kept_bytes": measure.kept_bytes(lambda step=step: step(*setup.inputs), setup.parameters),
+            "hardware": _hardware(device),
+            "versions": versions,
+        }
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
+    parser.add_argument("--rounds", type=int, default=15, help="timed turns for each contender")
+    parser.add_argument("--csv", type=Path, help="write the results here")
+    parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth case from I")
+    own = parser.add_argument_group("a case of your own")
+    own.add_argument("--op", choices=OPS)
+    own.add_argument("--shape", type=int, nargs="+")
+    own.add_argument("--outputs", type=int, help="features or channels of the layer")
+    own.add_argument("--p", type=float)
+    own.add_argument("--activation", choices=list(ACTIVATIONS))
+    own.add_argument("--shared-dims", type=int, nargs="+")
+    own.add_argument("--taps", type=int, help="side of the convolution's filter")
+    own.add_argument("--channels-last", action="store_true")
+    own.add_argument("--dtype", choices=["float16", "bfloat16", "float32", "float64"])
+    options = parser.parse_args()
+    if bool(options.op) != bool(options.shape):
+        parser.error("--op and --shape go together")
+    if options.op and bool(options.outputs) != any(word in options.op for word in ("linear", "conv", "feed")):
+        parser.error(f"--op {options.op} {'takes no' if options.outputs else 'needs'} --outputs")
+    return options
+
+
+def main() -> int:
+    options = parse()
+    cases = [case for case in CASES[options.device] if re.search(options.only, str(case))]
+    if options.op:
+        given = {field: value for field in Case._fields if (value := getattr(options, field, None)) is not None}
+        cases = [Case(**{field: tuple(v) if isinstance(v, list) else v for field, v in given.items()})]
+    if options.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    rows: list[dict[str, object]] = []
+    failures = 0
+    print(report.header(options.device == "cuda"), flush=True)
+    for case in cases[options.shard[0] :: options.shard[1]]:
+        try:
+            results = list(run_case(case, options.device, options.rounds))
+        except Exception:  # time on a GPU is scarce, so one broken case must not cost the others
+            print(f"{case} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            failures += 1
+            continue
+        print(report.line(results), flush=True)
+        rows += results
+        if options.csv:
+            with options.csv.open("w", newline="") as file:
+                writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(rows)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,121 @@
+// The mask on a CPU, a chunk at a time, as 16-bit flags: all ones for a kept element, zero for a dropped one.
+#pragma once
+
+#include "../philox.h"
+#include "simd.h"
+
+namespace fastdrop {
+namespace {
+
+// Short enough for the processor to overlap one chunk's Philox with the last one's memory traffic.
+constexpr uint64_t kChunk = 256;
+
+FD_INLINE uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+// The low words of a's and b's 64-bit lanes, in pairs.
+template <size_t... I>
+FD_INLINE Bits pair_words(Longs a, Longs b, std::index_sequence<I...>) {
+  return VectorWords::shuffle<(I % 2 ? kLanes<uint32_t> + I - 1 : I)...>(Bits(a), Bits(b));
+}
+
+// Alternates the 64-bit lanes of a and b, taking the first or second half of each.
+template <int kHalf, size_t... I>
+FD_INLINE Bits zip_pairs(Bits a, Bits b, std::index_sequence<I...>) {
+  constexpr int kWords = kLanes<uint32_t>;
+  return VectorWords::shuffle<(I / 2 % 2 * kWords + kHalf * kWords / 2 + I / 4 * 2 + I % 2)...>(a, b);
+}
+
+// The flags of the kChunk positions from `first`, a multiple of kChunk.
+FD_INLINE void draw_chunk(Key key, uint64_t threshold, uint64_t first, int16_t* flags) {
+  constexpr int kChains = kBytes == 64 ? 4 : 2, kBlocks = kLanes<uint64_t>;
+  constexpr auto kEachWord = std::make_index_sequence<kLanes<uint32_t>>{};
+  using Lanes = Vector<uint16_t>;
+  Longs iota;
+  for (int i = 0; i < kBlocks; ++i) iota[i] = i;
+  // Rounded up, a threshold of 65535 drops every lane. So does p = 1, whose threshold is 65536.
+  const uint16_t whole = uint16_t(smaller(threshold >> 32, 65535));
+  const Bits drop_all = Bits{} - uint32_t(threshold >> 48);
+
+  for (uint64_t done = 0; done < kChunk; done += kChains * kBlocks * kBlock) {
+    const uint64_t block = (first + done) / kBlock;
+    Longs counters[kChains][4];
+    FD_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      counters[i][0] = iota + (block + i * kBlocks);
+      counters[i][1] = Longs{} + (block >> 32);
+      counters[i][2] = counters[i][3] = Longs{};
+    }
+    philox<VectorWords>(counters, key);
+    FD_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      const Longs noise = dither<VectorWords>(iota + (block + i * kBlocks), key);
+      const Bits up = Bits(pair_words(noise, noise, kEachWord) < uint32_t(threshold)) | drop_all;
+      const auto decide = [&](Longs a, Longs b) {
+        // Where the block rounds up, a lane equal to the threshold is dropped too.
+        const Lanes lanes = Lanes(pair_words(a, b, kEachWord));
+        return Bits(lanes > whole) | (Bits(lanes == whole) & ~up);
+      };
+      const Bits front = decide(counters[i][0], counters[i][1]), back = decide(counters[i][2], counters[i][3]);
+      int16_t* to = flags + done + i * kBlocks * kBlock;
+      write(to, zip_pairs<0>(front, back, kEachWord));
+      write(to + kLanes<int16_t>, zip_pairs<1>(front, back, kEachWord));
+    }
+  }
+}
+
+// Copies or repeats values into `to` for `count` elements from `offset`, as `broadcast` lays them out.
+// source(position, length) gives the values from a position on, and may shorten length.
+// It writes whole vectors, so both sides need kBytes to spare.
+template <class T, class Source>
+FD_INLINE void gather(const Broadcast& broadcast, uint64_t offset, uint64_t count, T* to, Source source) {
+  for (uint64_t done = 0; done < count;) {
+    const Span span = broadcast.at(offset + done);
+    uint64_t length = smaller(span.length, count - done), one = 1;
+    if (broadcast.consecutive()) {
+      const T* from = source(span.position, length);
+      for (uint64_t i = 0; i < length; i += kLanes<T>) write(to + done + i, read<Vector<T>>(from + i));
+    } else {
+      const Vector<T> repeated = *source(span.position, one) - Vector<T>{};
+      for (uint64_t i = 0; i < length; i += kLanes<T>) write(to + done + i, repeated);
+    }
+    done += length;
+  }
+}
+
+// One thread's view of a plan's mask.
+class Mask {
+ public:
+  Mask(const Plan& plan, int64_t key) : plan_(plan), key_(split_key(key)) {}
+
+  // The flags of `count` <= kChunk elements from `offset`. They last until the next call.
+  FD_INLINE const int16_t* flags(uint64_t offset, uint64_t count) {
+    if (plan_.elementwise() && offset % kChunk == 0) return window(offset);
+    gather(plan_.mask, offset, count, gathered_, [&](uint64_t position, uint64_t& length) {
+      const uint64_t skip = position % kChunk;
+      length = smaller(length, kChunk - skip);
+      return window(position - skip) + skip;
+    });
+    return gathered_;
+  }
+
+ private:
+  // A shared mask comes back to the same positions for each row, so recent chunks are kept.
+  static constexpr int kWindows = 16;
+
+  __attribute__((noinline)) const int16_t* window(uint64_t first) {
+    const int slot = plan_.elementwise() ? 0 : first / kChunk % kWindows;
+    int16_t* flags = windows_ + slot * kChunk;
+    if (ends_[slot] != first + kChunk) draw_chunk(key_, plan_.threshold, first, flags);
+    ends_[slot] = first + kChunk;
+    return flags;
+  }
+
+  const Plan& plan_;
+  const Key key_;
+  uint64_t ends_[kWindows] = {};
+  alignas(64) int16_t windows_[kWindows * kChunk + kLanes<int16_t>];
+  alignas(64) int16_t gathered_[kChunk + kLanes<int16_t>];
+};
+
+}  // namespace
+}  // namespace fastdrop

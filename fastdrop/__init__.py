@@ -1,0 +1,38 @@
+"""Dropout for PyTorch that makes its mask inside the kernel and never stores it."""
+
+from fastdrop import functional
+from fastdrop._dispatch import use_backend
+from fastdrop._key import new_key
+from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
+from fastdrop.functional import keep_mask
+from fastdrop.layers import (
+    ConvDropout1d,
+    ConvDropout2d,
+    ConvDropout3d,
+    DropoutConv1d,
+    DropoutConv2d,
+    DropoutConv3d,
+    DropoutLinear,
+    LinearDropout,
+)
+from fastdrop.sequential import Sequential
+
+__all__ = [
+    "ConvDropout1d",
+    "ConvDropout2d",
+    "ConvDropout3d",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "DropoutConv1d",
+    "DropoutConv2d",
+    "DropoutConv3d",
+    "DropoutLinear",
+    "LinearDropout",
+    "Sequential",
+    "functional",
+    "keep_mask",
+    "new_key",
+    "use_backend",
+]

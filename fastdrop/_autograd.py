@@ -1,0 +1,171 @@
+"""The autograd Functions. Each keeps the key and draws the mask again in backward.
+
+They are plain `forward(ctx, ...)` Functions: setup_context, jvp and vmap rules cost host time on every call and
+break compilation, so torch.func and forward-mode AD go to the reference instead.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fastdrop import _fused_ops, _ops, _reference
+from fastdrop._dispatch import is_plain, is_transformed
+from fastdrop._products import Product, sum_to_dim
+from fastdrop._rule import STREAMING, Plan
+from fastdrop._spec import Drop, dense_strides
+
+Grads = tuple[Tensor | None, ...]
+
+
+def _needs_reference(grad: Tensor) -> bool:
+    """Whether this backward is itself being differentiated or batched, which no kernel supports."""
+    return not is_dynamo_compiling() and (torch.is_grad_enabled() or is_transformed() or not is_plain(grad))
+
+
+def _grad_x(drop: Drop, key: Tensor, grad: Tensor, x: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if _needs_reference(grad):
+        return _reference.stream_backward(drop, key, grad, x, bias, dtype)
+    if x is None or drop.activation is None:
+        return _ops.stream(drop, key, grad, None, None, dtype)
+    return _ops.stream_backward(drop, key, grad, x, bias, False)[0]
+
+
+class Dropout(torch.autograd.Function):
+    """dropout(activation(x + bias)) + residual.
+
+    With `keep_output`, ReLU reads its slope from the output, which the next layer keeps anyway.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        key: Tensor,
+        drop: Drop,
+        dtype: torch.dtype,
+        keep_output: bool,
+    ) -> Tensor:
+        out = _ops.stream(drop, key, x, bias, residual, dtype)
+        ctx.drop, ctx.dtype = drop, x.dtype
+        if drop.activation is None:
+            ctx.save_for_backward(key, None, None)
+        else:
+            ctx.save_for_backward(key, out if keep_output else x, bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        key, x, bias = ctx.saved_tensors
+        for_x, for_bias, for_residual = ctx.needs_input_grad[:3]
+        grad_x = _grad_x(ctx.drop, key, grad, x, bias, ctx.dtype) if for_x or for_bias else None
+        grad_bias = sum_to_dim(grad_x, ctx.drop.bias_dim) if grad_x is not None and for_bias else None
+        return grad_x if for_x else None, grad_bias, grad if for_residual else None, None, None, None, None
+
+
+class _MarkDropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, key: Tensor, drop: Drop) -> Tensor:
+        ctx.drop = drop
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(key)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return _grad_x(ctx.drop, ctx.saved_tensors[0], grad, None, None, grad.dtype), None, None
+
+
+def dropout_in_place(x: Tensor, key: Tensor, drop: Drop) -> Tensor:
+    # Autograd refuses a leaf only after forward has run, so nothing is written until it has agreed.
+    x = _MarkDropped.apply(x, key, drop)
+    _ops.stream_in_place(drop, key, x)
+    return x
+
+
+class DropoutProduct(torch.autograd.Function):
+    """product(dropout(activation(x)), weight, bias), in weight's dtype. It keeps x, not the dropped tensor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor, drop: Drop, product: Product, plan: Plan
+    ) -> Tensor:
+        ctx.drop, ctx.product, ctx.plan = drop, product, plan
+        ctx.save_for_backward(key, x, weight)
+        if plan.forward:
+            out = _fused_ops.dropout_product(drop, product.geometry(), key, x, weight, bias)
+        else:
+            out = product.forward(_ops.stream(drop, key, x, None, None, weight.dtype), weight, bias)
+        return out.detach()  # it may be a view, which autograd would not let the caller change
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        key, x, weight = ctx.saved_tensors
+        drop, product, by_reference = ctx.drop, ctx.product, _needs_reference(grad)
+        plan = STREAMING if by_reference else ctx.plan
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grad_x = grad_weight = dropped = None
+        if for_x and plan.grad_input:
+            grad_x = _fused_ops.dropout_product_grad_input(drop, product.geometry(), key, grad, x, weight)
+        elif for_x:
+            grad_x = product.grad_input(grad, weight, x.shape, drop.strides)
+            if for_weight and not plan.grad_weight and not by_reference:
+                grad_x, dropped = _ops.stream_backward(drop, key, grad_x, x, None, True)
+            else:
+                grad_x = _grad_x(drop, key, grad_x, x, None, x.dtype)
+        if for_weight and plan.grad_weight:
+            grad_weight = _fused_ops.dropout_product_grad_weight(drop, product.geometry(), key, grad, x, weight)
+        elif for_weight:
+            if dropped is None:
+                dropped = (_reference if by_reference else _ops).stream(drop, key, x, None, None, weight.dtype)
+            grad_weight = product.grad_weight(grad, dropped, weight)
+        grad_bias = sum_to_dim(grad, product.channel_dim(grad)) if for_bias else None
+        return grad_x, grad_weight, grad_bias, None, None, None, None
+
+
+class ProductDropout(torch.autograd.Function):
+    """dropout(activation(product(x, weight, bias))) + residual, with the mask made inside the forward product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        key: Tensor,
+        drop: Drop,
+        product: Product,
+        plan: Plan,
+    ) -> Tensor:
+        results = _fused_ops.product_dropout(drop, product.geometry(), key, x, weight, bias, residual)
+        ctx.drop, ctx.product, ctx.plan = drop, product, plan
+        ctx.save_for_backward(key, x, weight, bias, None if drop.activation is None else results[1])
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        key, x, weight, bias, saved = ctx.saved_tensors
+        drop, product, plan = ctx.drop, ctx.product, ctx.plan
+        for_x, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
+        grad_x = grad_weight = grad_bias = None
+        if _needs_reference(grad):
+            plan = STREAMING
+            if saved is not None:  # it has no history, and second derivatives run through it
+                saved = product.forward(x, weight, bias)
+        # Once one product needs the masked gradient in memory, the others may as well read it.
+        if (for_x and not plan.grad_input) or (for_weight and not plan.grad_weight) or (for_bias and not for_weight):
+            masked = _grad_x(drop, key, grad, saved, None, x.dtype)
+            grad_x = product.grad_input(masked, weight, x.shape, dense_strides(x)) if for_x else None
+            grad_weight = product.grad_weight(masked, x, weight) if for_weight else None
+            grad_bias = sum_to_dim(masked, drop.bias_dim) if for_bias else None
+        else:
+            operands = drop, product.geometry(), key, grad, saved, x, weight
+            grad_x = _fused_ops.product_dropout_grad_input(*operands) if for_x else None
+            if for_weight:
+                grads = _fused_ops.product_dropout_grad_weight(*operands, for_bias)
+                grad_weight, grad_bias = grads[0], grads[1] if for_bias else None
+        return grad_x, grad_weight, grad_bias, grad if for_residual else None, None, None, None, None

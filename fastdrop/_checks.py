@@ -1,0 +1,106 @@
+"""Checks the public functions' arguments. Nothing below them checks again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdrop._spec import ACTIVATIONS, DTYPES
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+def probability(p: float) -> float:
+    try:
+        valid = 0 <= p <= 1
+    except TypeError:
+        raise TypeError(f"p must be a number, not {type(p).__name__}") from None
+    if not valid:
+        raise ValueError(f"p must be between 0 and 1, not {p}")
+    return float(p)
+
+
+def tensor(name: str, value: Tensor, x: Tensor | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if x is not None and value.device != x.device:
+        raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}")
+
+
+def dim_list(shared_dims: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shared_dims, (tuple, list, range)) or not all(type(dim) is int for dim in shared_dims):
+        raise TypeError(f"shared_dims must be a sequence of ints, not {shared_dims!r}")
+    return tuple(shared_dims)
+
+
+def options(x: Tensor, activation: str | None, shared_dims: Sequence[int], key: Tensor | None) -> tuple[int, ...]:
+    """Returns shared_dims, counted from the front."""
+    tensor("x", x)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
+    if key is not None:
+        tensor("key", key, x)
+        if key.dtype != torch.int64 or key.shape != (1,):
+            raise ValueError(f"key must be one int64, as new_key gives, not {key.dtype} of shape {tuple(key.shape)}")
+    if shared_dims == ():
+        return ()
+    dims, rank = dim_list(shared_dims), x.dim()
+    if not all(-rank <= dim < rank for dim in dims):
+        raise ValueError(f"shared_dims {dims} is out of range for {rank} dimensions")
+    return tuple(dim for dim in range(rank) if dim in dims or dim - rank in dims)
+
+
+def droppable(x: Tensor) -> None:
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"x must have a floating-point dtype, not {x.dtype}")
+
+
+def residual(value: Tensor, x: Tensor, outputs: int | None = None) -> None:
+    """`outputs` is the width of a linear layer between x and the residual."""
+    tensor("residual", value, x)
+    if not (value.is_floating_point() or (value.is_complex() and x.is_complex())):
+        raise TypeError(f"residual must have a floating-point dtype, not {value.dtype}")
+    if not x.is_nested and value.shape != (shape := x.shape if outputs is None else (*x.shape[:-1], outputs)):
+        raise ValueError(f"residual has shape {tuple(value.shape)}, but the output has {tuple(shape)}")
+
+
+def compute_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"compute_dtype must be one of {DTYPES}, not {dtype!r}")
+
+
+def _parameters(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
+    """`dtype` is None where they will be cast."""
+    if dtype is not None and weight.dtype != dtype:
+        raise TypeError(f"weight has dtype {weight.dtype}, but x has {dtype}")
+    if bias is not None:
+        tensor("bias", bias, x)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {weight.shape[0]} outputs")
+        if dtype is not None and bias.dtype != dtype:
+            raise TypeError(f"bias has dtype {bias.dtype}, but x has {dtype}")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
+    if weight.dim() != 2 or x.dim() == 0 or x.size(-1) != weight.shape[1]:
+        raise ValueError(f"weight must be [outputs, x.shape[-1]], not {tuple(weight.shape)} for x {tuple(x.shape)}")
+    _parameters(x, weight, bias, dtype)
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, dtype: torch.dtype | None) -> None:
+    rank = weight.dim()
+    if not 3 <= rank <= 5 or x.dim() not in (rank, rank - 1):
+        raise ValueError(f"weight {tuple(weight.shape)} and x {tuple(x.shape)} make no 1-D, 2-D or 3-D convolution")
+    if not isinstance(groups, int) or groups < 1 or weight.shape[0] % groups:
+        raise ValueError(f"groups must be a positive divisor of the {weight.shape[0]} output channels, not {groups}")
+    if x.shape[1 - rank] != weight.shape[1] * groups:
+        raise ValueError(f"weight takes {weight.shape[1] * groups} channels, but x has {x.shape[1 - rank]}")
+    _parameters(x, weight, bias, dtype)
+
+
+def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) not in (1, axes) or not all(hasattr(v, "__index__") and v >= least for v in values):
+        raise ValueError(f"{name} must be one or {axes} ints of at least {least}, not {value!r}")
+    return values if len(values) == axes else values * axes

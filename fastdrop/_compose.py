@@ -1,0 +1,144 @@
+"""Builds each op from checked arguments: picks the backend, draws the key and applies the Function."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fastdrop import _autograd, _checks, _reference, _rule
+from fastdrop._dispatch import choose
+from fastdrop._key import new_key
+from fastdrop._products import Conv, Product, output_strides
+from fastdrop._registry import is_watched
+from fastdrop._spec import Drop, dense_strides
+
+Dims = tuple[int, ...]
+_UNFUSED = ("stock", "reference")
+
+
+def _has_kernel(source: torch.dtype, target: torch.dtype) -> bool:
+    """Kernels convert between float32 and the 16-bit types only."""
+    return source is target or source.itemsize + target.itemsize == 6
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a needless `to` costs a microsecond
+
+
+def _distinct(*tensors: Tensor | None) -> Sequence[Tensor | None]:
+    """Dynamo refuses to pass a Function one tensor twice, as `residual=x` would."""
+    if not is_dynamo_compiling():
+        return tensors
+    return [t.view_as(t) if t is not None and any(t is u for u in tensors[:i]) else t for i, t in enumerate(tensors)]
+
+
+def _stock(x: Tensor, p: float, dims: Dims, inplace: bool = False) -> Tensor:
+    _checks.droppable(x)
+    if not dims:
+        return F.dropout(x, p, True, inplace)
+    noise = F.dropout(x.new_ones([1 if dim in dims else size for dim, size in enumerate(x.shape)]), p)
+    return x.mul_(noise) if inplace else x * noise
+
+
+def plain(x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+    """What is left of `dropout` at p = 0."""
+    x = _reference.activate(x, activation)
+    return x if residual is None else x + residual
+
+
+def dropout(
+    x: Tensor,
+    p: float,
+    activation: str | None,
+    dims: Dims,
+    key: Tensor | None,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    bias_dim: int = 0,
+) -> Tensor:
+    backend = choose(key, dims, x, residual)
+    if backend == "stock":
+        x = _stock(_reference.activate(_reference.add_bias(x, bias, bias_dim), activation), p, dims)
+        return x if residual is None else x + residual
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    drop = Drop(p, activation, dims, dense_strides(x), bias_dim, backend)
+    if backend == "reference":
+        _checks.droppable(x)
+        return _reference.stream(drop, new_key(x.device) if key is None else key, x, bias, residual, dtype)
+    if residual is not None and not _has_kernel(x.dtype, dtype):
+        x = x.to(dtype)
+    key = new_key(x.device) if key is None else key
+    return _autograd.Dropout.apply(*_distinct(x, bias, residual), key, drop, dtype, False)
+
+
+def dropout_in_place(
+    x: Tensor, p: float, activation: str | None, dims: Dims, key: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    if activation is None and residual is None:
+        backend = choose(key, dims, x)
+        if backend == "stock":
+            return _stock(x, p, dims, inplace=True)
+        if backend != "reference" and not is_watched() and x.stride() == dense_strides(x):
+            drop = Drop(p, None, dims, x.stride(), 0, backend)
+            return _autograd.dropout_in_place(x, new_key(x.device) if key is None else key, drop)
+    # An activation's backward needs the values that are about to be overwritten.
+    return x.copy_(dropout(x if activation is None else x.clone(), p, activation, dims, key, residual))
+
+
+def dropout_product(
+    product: Product,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float,
+    activation: str | None,
+    dims: Dims,
+    key: Tensor | None,
+    dtype: torch.dtype,
+    shares_input: bool = False,
+) -> Tensor:
+    """The product runs in `dtype`. With `shares_input`, other layers keep x too, so keeping it is free."""
+    weight, bias = _cast(weight, dtype), bias if bias is None else _cast(bias, dtype)
+    backend = choose(key, dims, x, weight, bias)
+    if backend in _UNFUSED or not _has_kernel(x.dtype, dtype):
+        x = _cast(x, torch.promote_types(x.dtype, dtype))
+        return product.forward(_cast(dropout(x, p, activation, dims, key), dtype), weight, bias)
+
+    key = new_key(x.device) if key is None else key
+    drop = Drop(p, activation, dims, dense_strides(x), 0, backend)
+    plan = _rule.before(drop, product, x, weight)
+    # Where the dropped tensor can stand in for x and is no larger, the product keeps it and nothing is redrawn.
+    relu = activation == "relu" and x.dtype is dtype
+    if plan == _rule.STREAMING and not shares_input and (relu or (not activation and dtype.itemsize < x.dtype.itemsize)):
+        return product.forward(_autograd.Dropout.apply(x, None, None, key, drop, dtype, relu), weight, bias)
+    return _autograd.DropoutProduct.apply(*_distinct(x, weight), bias, key, drop, product, plan)
+
+
+def product_dropout(
+    product: Product,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float,
+    activation: str | None,
+    dims: Dims,
+    key: Tensor | None,
+    dtype: torch.dtype,
+    residual: Tensor | None = None,
+) -> Tensor:
+    backend = choose(key, dims, x, weight, bias, residual)
+    if backend in _UNFUSED:
+        return dropout(product.forward(x, weight, bias), p, activation, dims, key, residual)
+    bias, bias_dim = bias if bias is None else _cast(bias, dtype), product.channel_dim(x)
+    plan = _rule.after(backend, dims, product, x, weight, dtype)
+    if not plan.forward or (residual is not None and residual.dtype is torch.float64):
+        # The stream adds the bias where torch would spend a pass on it, and would round no less often.
+        if x.is_cuda and product.groups == 1 if isinstance(product, Conv) else dtype.itemsize > 2:
+            return dropout(product.forward(x, weight, None), p, activation, dims, key, residual, bias, bias_dim)
+        return dropout(product.forward(x, weight, bias), p, activation, dims, key, residual)
+    key = new_key(x.device) if key is None else key
+    drop = Drop(p, activation, dims, output_strides(product, x, weight), bias_dim, backend)
+    tensors = _distinct(_cast(x, dtype), _cast(weight, dtype), bias, residual)
+    return _autograd.ProductDropout.apply(*tensors, key, drop, product, plan)

@@ -1,0 +1,58 @@
+"""Which stock modules may be run as one fused call, and that call.
+
+Everything here is read at each call, so a hook, a new `p` or a swapped child takes effect at once.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+
+from fastdrop import functional
+from fastdrop.dropouts import TWINS, shared_dims_of
+
+DROPOUTS = (*TWINS, *TWINS.values())
+PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU)
+
+
+def is_stock(module: object, types: tuple[type, ...]) -> bool:
+    """Whether calling the module would run the forward of one of exactly these types, and nothing else."""
+    if type(module) not in types:
+        return False
+    assert isinstance(module, nn.Module)
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def active_dims(dropout: Any, x: object) -> tuple[int, ...] | None:
+    """The shared_dims of a dropout that may be fused and would drop something now; otherwise None."""
+    if is_stock(dropout, DROPOUTS) and dropout.training and dropout.p != 0 and isinstance(x, Tensor):
+        return shared_dims_of(dropout, x.dim())
+    return None
+
+
+def activation_name(module: Any) -> str:
+    if isinstance(module, nn.GELU):
+        return "gelu" if module.approximate == "none" else f"gelu_{module.approximate}"
+    return "relu" if isinstance(module, nn.ReLU) else "silu"
+
+
+def fused(layer: Any, x: Tensor, dropout_first: bool, **options: Any) -> Tensor:
+    """A Linear or Conv layer with a dropout before or after it."""
+    if isinstance(layer, nn.Linear):
+        linear = functional.dropout_linear if dropout_first else functional.linear_dropout
+        return linear(x, layer.weight, layer.bias, **options)
+    conv = functional.dropout_conv if dropout_first else functional.conv_dropout
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    return conv(x, layer.weight, layer.bias, *geometry, padding_mode=layer.padding_mode, **options)

@@ -1,0 +1,86 @@
+"""What the GEMM and convolution kernels do to a tile that dropout applies to.
+
+FORWARD is keep * activation(value). BACKWARD is keep * value * slope(saved), where value is a gradient and saved is
+the activation's input. The scale 1/(1-p) goes on the fp32 accumulator, once, instead of on each input.
+"""
+
+import triton
+import triton.language as tl
+
+from fastdrop.kernels.activation import activate
+from fastdrop.kernels.mask import drop_tile
+
+
+@triton.jit
+def load_activated(
+    value_ptr: tl.tensor,
+    saved_ptr: tl.tensor,
+    offs: tl.tensor,
+    inside: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A product's input. It is BACKWARD if there is a saved tensor; with no activation the two are one."""
+    value = tl.load(value_ptr + offs, inside, 0)
+    if saved_ptr is not None:
+        _, value = activate(tl.load(saved_ptr + offs, inside, 0).to(tl.float32), value.to(tl.float32), ACTIVATION)
+    elif ACTIVATION is not None:
+        value, _ = activate(value.to(tl.float32), value.to(tl.float32), ACTIVATION)
+    return value.to(dtype)
+
+
+@triton.jit
+def activate_output(
+    acc: tl.tensor,
+    saved_ptr: tl.tensor,
+    offs: tl.tensor,
+    inside: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> tl.tensor:
+    """A product's output. FORWARD writes the saved tensor, if there is one, and BACKWARD reads it."""
+    if saved_ptr is not None:
+        if BACKWARD:
+            _, acc = activate(tl.load(saved_ptr + offs, inside).to(tl.float32), acc, ACTIVATION)
+        else:
+            # Both passes must see the same rounded value, or ReLU could open in one and close in the other.
+            saved = acc.to(saved_ptr.dtype.element_ty)
+            tl.store(saved_ptr + offs, saved, inside)
+            acc = saved.to(tl.float32)
+    if not BACKWARD:
+        acc, _ = activate(acc, acc, ACTIVATION)
+    return acc
+
+
+@triton.jit
+def store_dropped(
+    value: tl.tensor,
+    out_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    offs: tl.tensor,
+    inside: tl.tensor,
+    mask: tl.tuple,
+    rows: tl.tensor,
+    step: tl.tensor,
+    GROUPING: tl.constexpr,
+) -> None:
+    if residual_ptr is None:
+        out = drop_tile(value.to(out_ptr.dtype.element_ty), mask, rows, step, GROUPING)
+    else:
+        out = drop_tile(value, mask, rows, step, GROUPING) + tl.load(residual_ptr + offs, inside).to(value.dtype)
+    tl.store(out_ptr + offs, out, inside)
+
+
+@triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    rounded = (x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
+        acc = tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
+    else:
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc

@@ -1,0 +1,99 @@
+import importlib.util
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
+import fastdrop
+from fastdrop import _C, _native
+from fastdrop.kernels import tuning
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    quick = {"max_examples": 25, "deadline": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, **quick)
+    settings.load_profile("seeded")
+else:  # the GPU check asks for no more than pytest
+    collect_ignore = ["test_properties.py", "test_sequential.py"]
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+TRITON_MARKS = GPU if torch.cuda.is_available() else []
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+    build: str | None = None  # which of the extension's kernels serves CPU tensors
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+
+def _build(name):
+    missing = pytest.mark.skipif(not hasattr(_C, f"stream_{name}"), reason=f"no {name} kernels on this machine")
+    return pytest.param(Target("native", "cpu", name), id=name, marks=missing)
+
+
+REFERENCE = pytest.param(Target("reference", "cpu"), id="reference")
+CPU = pytest.param(Target("native", "cpu"), id="cpu")
+CUDA = pytest.param(Target("native", "cuda"), id="cuda", marks=GPU)
+TRITON = pytest.param(Target("triton", TRITON_DEVICE), id="triton", marks=TRITON_MARKS)
+BUILDS = [_build(name) for name in ("avx512", "avx2", "portable", "cuda_on_host")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", type=int, nargs=2, default=(0, 1), help="I N: run every Nth test from the Ith")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = config.getoption("shard")
+    items[:] = items[index::count]
+
+
+def _enter(target, monkeypatch):
+    if target.build:
+        where = tuple if target.build == "cuda_on_host" else lambda: (torch.get_num_threads(),)
+        monkeypatch.setattr(_native, "_launcher", lambda device: (getattr(_C, f"stream_{target.build}"), where))
+    with fastdrop.use_backend(target.backend):
+        yield target
+
+
+@pytest.fixture(params=[REFERENCE, *BUILDS, CUDA, TRITON])
+def target(request, monkeypatch):
+    """Each implementation of the mask, forced for the whole test."""
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[CPU, CUDA, TRITON])
+def kernels(request, monkeypatch):
+    """Each kernel backend once, for what does not depend on the instruction set."""
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[TRITON])
+def triton_target(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+def device(request):
+    """A device, with the backend that users get on it."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch, request):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if "autotune" not in request.keywords:  # timing compiles every tile; the tile tests cover each of them
+        monkeypatch.setattr(tuning, "tuned", lambda key, candidates, run, device: run(candidates[0]))

@@ -1,0 +1,36 @@
+"""Seeded property tests over shapes, strides, masks and convolution geometry."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import ACTIVATIONS, DTYPES, check
+
+
+@given(st.data())
+def test_any_shape_order_and_sharing(target, data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), max_size=6))
+    order = data.draw(st.permutations(range(len(shape))))
+    dims = [dim for dim in range(len(shape)) if data.draw(st.booleans())]
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    x = torch.randn(shape).to(target.device, data.draw(st.sampled_from(DTYPES))).permute(order)
+    x = x[..., :: data.draw(st.integers(1, 2))] if shape else x
+    p, activation = data.draw(st.floats(0.01, 0.95)), data.draw(st.sampled_from(list(ACTIVATIONS)))
+    check("dropout", {"x": x.requires_grad_()}, p, dims, activation=activation)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("op", ["dropout_conv", "conv_dropout"])
+@given(st.data())
+def test_any_convolution(kernels, op, data):
+    axes, groups = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 2))
+    taps, stride, dilation = (data.draw(st.tuples(*[st.integers(1, most)] * axes)) for most in (3, 2, 2))
+    padding = data.draw(st.sampled_from(["same", "valid", 1, (2, 0, 1)[:axes]]))
+    mode = data.draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"]))
+    batch, dims = data.draw(st.sampled_from([(), (2,)])), data.draw(st.sampled_from([(), tuple(range(-axes, 0))]))
+    torch.manual_seed(0)
+    shapes = {"x": (*batch, 3 * groups, *(6, 5, 7)[:axes]), "weight": (4, 3, *taps), "bias": (4,)}
+    tensors = {name: torch.randn(shape).to(kernels.device).requires_grad_() for name, shape in shapes.items()}
+    geometry = {"stride": 1 if padding == "same" else stride, "padding": padding, "dilation": dilation}
+    activation = data.draw(st.sampled_from([None, "relu", "gelu"]))
+    check(op, tensors, shared_dims=dims, activation=activation, groups=groups, padding_mode=mode, **geometry)
