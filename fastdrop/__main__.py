@@ -31,7 +31,9 @@ def _check(backend: str, device: torch.device) -> None:
 
 def main() -> int:
     versions = {"fastdrop": _version("fastdrop-torch"), "torch": torch.__version__, "Triton": _version("triton")}
-    print(", ".join(f"{name} {version}" for name, version in versions.items()) + f", Python {platform.python_version()}")
+    print(
+        ", ".join(f"{name} {version}" for name, version in versions.items()) + f", Python {platform.python_version()}"
+    )
     torch.set_float32_matmul_precision("highest")
     failed = False
     for device in [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:

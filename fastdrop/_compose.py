@@ -111,7 +111,11 @@ def dropout_product(
     plan = _rule.before(drop, product, x, weight)
     # Where the dropped tensor can stand in for x and is no larger, the product keeps it and nothing is redrawn.
     relu = activation == "relu" and x.dtype is dtype
-    if plan == _rule.STREAMING and not shares_input and (relu or (not activation and dtype.itemsize < x.dtype.itemsize)):
+    if (
+        plan == _rule.STREAMING
+        and not shares_input
+        and (relu or (not activation and dtype.itemsize < x.dtype.itemsize))
+    ):
         return product.forward(_autograd.Dropout.apply(x, None, None, key, drop, dtype, relu), weight, bias)
     return _autograd.DropoutProduct.apply(*_distinct(x, weight), bias, key, drop, product, plan)
 

@@ -25,7 +25,9 @@ def _site(drop: Drop, tensor: Tensor) -> Tensor:
     return dense(tensor, drop.strides, tensor.dtype)
 
 
-def _fake_output(drop: Drop, geometry: list[int], key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _fake_output(
+    drop: Drop, geometry: list[int], key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     product = from_geometry(geometry)
     return weight.new_empty_strided(product.output_shape(x, weight), output_strides(product, x, weight))
 
@@ -63,7 +65,13 @@ def dropout_product_grad_weight(
 
 
 def _empty_outputs(
-    drop: Drop, geometry: list[int], key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    drop: Drop,
+    geometry: list[int],
+    key: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
 ) -> list[Tensor]:
     shape = from_geometry(geometry).output_shape(x, weight)
     dtypes = [x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype), x.dtype]
@@ -72,7 +80,13 @@ def _empty_outputs(
 
 @op(f"{_HEAD}, Tensor x, Tensor weight, Tensor? bias, Tensor? residual) -> Tensor[]", _empty_outputs)
 def product_dropout(
-    drop: Drop, geometry: list[int], key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    drop: Drop,
+    geometry: list[int],
+    key: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
 ) -> list[Tensor]:
     """[the output], and the activation's input after it if there is an activation."""
     kernels, product = _kernels(geometry, x)

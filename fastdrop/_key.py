@@ -1,5 +1,7 @@
 """Draws keys from torch's generators."""
 
+from typing import Any
+
 import torch
 import torch._functorch.config
 from torch import Tensor
@@ -25,7 +27,7 @@ def _must_save(*_args: object, **_kwargs: object) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE
 
 
-def _saving_contexts() -> tuple[object, object]:
+def _saving_contexts() -> tuple[Any, Any]:
     return create_selective_checkpoint_contexts(_must_save)
 
 

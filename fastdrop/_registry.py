@@ -24,7 +24,9 @@ def op(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
     """Registers `kernel(drop, *arguments)`. Unwatched calls skip the dispatcher, which costs microseconds."""
 
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(p: float, act: str | None, shared: list[int], strides: list[int], dim: int, by: str, *rest: Any) -> Any:
+        def call(
+            p: float, act: str | None, shared: list[int], strides: list[int], dim: int, by: str, *rest: Any
+        ) -> Any:
             return function(Drop(p, act, tuple(shared), tuple(strides), dim, by), *rest)
 
         return call
@@ -48,7 +50,8 @@ def dense(tensor: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The tensor with these strides and this dtype, copied only if it has others."""
     if tensor.dtype is dtype and tensor.stride() == strides:
         return tensor
-    if tensor.dtype is dtype and all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides)):
+    dims = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if tensor.dtype is dtype and all(size == 1 or has == wants for size, has, wants in dims):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from fastdrop import _checks, functional
 
 
-def _forward(module: Any, twin: type[nn.Module], x: Any) -> Tensor:
+def _forward(module: Any, twin: type[nn.Module], x: Any) -> Any:
     if isinstance(x, torch.fx.Proxy):
         # Traced through, the module would have today's `training` written into the graph for good.
-        return x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x,), {})
+        tracer: Any = x.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(module), (x,), {})
     dims = shared_dims_of(module, x.dim() if twin is not nn.Dropout else 0)
     if dims is None or not module.training:
         return twin.forward(module, x)

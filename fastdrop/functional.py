@@ -17,7 +17,15 @@ from fastdrop import _checks, _compose, _reference
 from fastdrop._products import Conv, Linear
 from fastdrop._spec import Drop, dense_strides
 
-__all__ = ["conv_dropout", "dropout", "dropout_conv", "dropout_linear", "keep_mask", "linear_dropout"]
+__all__ = [
+    "conv_dropout",
+    "dropout",
+    "dropout_add_layer_norm",
+    "dropout_conv",
+    "dropout_linear",
+    "keep_mask",
+    "linear_dropout",
+]
 
 _Size = int | Sequence[int]
 _LINEAR = Linear()
@@ -52,6 +60,23 @@ def dropout(
     if inplace and (activation is not None or residual is not None):
         return x.copy_(_compose.plain(x.clone(), activation, residual))
     return _compose.plain(x, activation, residual)
+
+
+def dropout_add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: _Size,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    p: float = 0.5,
+    training: bool = True,
+    key: Tensor | None = None,
+) -> Tensor:
+    """layer_norm(dropout(x) + residual, normalized_shape, weight, bias, eps)."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    return F.layer_norm(dropout(x, p, training, residual=residual, key=key), shape, weight, bias, eps)
 
 
 def _autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
@@ -165,7 +190,9 @@ def _convolve(
         x = _reference.activate(x, activation if dropout_first else None)
         out = _reference.activate(conv.forward(_pad(x, pad, mode), weight, bias), None if dropout_first else activation)
     elif not dropout_first:
-        out = _compose.product_dropout(conv, _pad(x, pad, mode), weight, bias, p, activation, dims, key, cast or x.dtype)
+        out = _compose.product_dropout(
+            conv, _pad(x, pad, mode), weight, bias, p, activation, dims, key, cast or x.dtype
+        )
     elif pad:
         out = conv.forward(_pad(_compose.dropout(x, p, activation, dims, key), pad, mode), weight, bias)
     else:

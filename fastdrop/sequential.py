@@ -58,7 +58,7 @@ class Sequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         modules, done = list(self._modules.values()), 0
         for at, module in enumerate(modules):
-            if type(module) in DROPOUTS and module.training:  # type: ignore[union-attr]
+            if type(module) in DROPOUTS and module.training:
                 first, last = find_run(modules, at, done) if is_stock(module, DROPOUTS) else (at, at)
                 input = _run(modules, first, at, last, _each(modules[done:first], input))
                 done = last + 1

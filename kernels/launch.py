@@ -48,7 +48,7 @@ def offset_type(*extents: int) -> tl.dtype:
     return tl.int32 if max(extents) < NARROW_OFFSETS else tl.int64
 
 
-def launch(function: Any, grid: int, first: Tensor, *arguments: Any, **named: Any) -> None:
+def launch(function: Any, grid: int, first: Tensor, /, *arguments: Any, **named: Any) -> None:
     """Launches on the device of `first`. Only a grid's first axis may exceed 65,535, so there is no other."""
     with torch.cuda.device(first.get_device()):
         function[(grid,)](first, *arguments, **named)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fastdrop._products import Linear, rows
 from fastdrop._spec import Drop
-from fastdrop.kernels import tuning
-from fastdrop.kernels import launch
+from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import kernel, mask_arguments, offset_type, unpack_scale
 from fastdrop.kernels.mask import drop_tile
 from fastdrop.kernels.tile import activate_output, dot, load_activated, store_dropped

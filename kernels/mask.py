@@ -72,7 +72,9 @@ def _drop_pairs(tile: tl.tensor, words: tl.tensor, threshold: tl.tensor) -> tl.t
     high_dropped = tl.sub(words >> 16, threshold, sanitize_overflow=False)
     dropped = (low_dropped >> 16) | (high_dropped & 0xFFFF0000)
     pairs = (low.to(tl.uint32) | (high.to(tl.uint32) << 16)) & (dropped ^ 0xFFFFFFFF)
-    return tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), tile.shape).to(tile.dtype, bitcast=True)
+    return tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), tile.shape).to(
+        tile.dtype, bitcast=True
+    )
 
 
 @triton.jit

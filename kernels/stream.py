@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdrop._spec import Drop, bias_runs
-from fastdrop.kernels.activation import activate
 from fastdrop.kernels import launch
+from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, mask_arguments, offset_type, unpack_scale
 from fastdrop.kernels.mask import position
 from fastdrop.kernels.tile import store_dropped

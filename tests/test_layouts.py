@@ -35,7 +35,7 @@ def strides_that_matter(tensor):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("activation", [None, "gelu"])
 def test_operand_layouts(target, op, layout, activation):
-    tensors = operands(op, target.device)
+    tensors = operands(op, target.device, torch.float16)  # 16-bit kernels assume the most about alignment
     for changed in (["x"], list(tensors)[1:]):
         laid_out = tensors | {name: LAYOUTS[layout](tensors[name].detach()).requires_grad_() for name in changed}
         out = check(op, laid_out, activation=activation)["out"]
@@ -53,7 +53,9 @@ def test_gradient_layouts(kernels, op, layout):
     }
     for activation in (None, "relu"):
         make = (LAYOUTS | makers)[layout]
-        check(op, operands(op, kernels.device), grad=lambda out, f=make: f(torch.randn_like(out)), activation=activation)
+        check(
+            op, operands(op, kernels.device), grad=lambda out, f=make: f(torch.randn_like(out)), activation=activation
+        )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -111,7 +113,9 @@ def test_more_rows_than_a_grid_axis_holds(kernels, op):
 
 
 def free_bytes(device):
-    return torch.cuda.mem_get_info()[0] if device == "cuda" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (
+        torch.cuda.mem_get_info()[0] if device == "cuda" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    )
 
 
 @pytest.mark.xdist_group("large")

@@ -16,7 +16,9 @@ from fastdrop.dropouts import TWINS
 
 def unfused(modules):
     """The same modules run one by one, with dropouts that draw the same keys."""
-    return nn.Sequential(*[TWINS[type(m)](m.p, m.inplace).train(m.training) if type(m) in TWINS else m for m in modules])
+    return nn.Sequential(
+        *[TWINS[type(m)](m.p, m.inplace).train(m.training) if type(m) in TWINS else m for m in modules]
+    )
 
 
 def step(model, x):
@@ -36,13 +38,16 @@ def assert_same(modules, x):
 def calls(monkeypatch):
     """(function, activation) of each fused call."""
     seen = []
-    for name in functional.__all__:
 
-        def spy(*arguments, name=name, original=getattr(functional, name), **options):
+    def spy_on(name, original):
+        def spy(*arguments, **options):
             seen.append((name, options.get("activation")))
             return original(*arguments, **options)
 
         monkeypatch.setattr(functional, name, spy)
+
+    for name in functional.__all__:
+        spy_on(name, getattr(functional, name))
     return seen
 
 

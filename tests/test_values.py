@@ -4,8 +4,6 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from oracle import ACTIVATIONS, DTYPES, OPS, check, operands
 
 import fastdrop

@@ -1,0 +1,33 @@
+# Each target sets up what it needs in $(VENV). PYTHON picks the interpreter, PINS extra requirements.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+ARGS ?=
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: test lint demo bench kernel-report
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(VENV)/has-demo
+	$(BIN)/python -m examples.mnist $(ARGS)
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+kernel-report: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.kernel_report $(ARGS)
+
+$(VENV)/has-%: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]' $(PINS)
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
