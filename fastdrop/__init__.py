@@ -3,6 +3,7 @@
 from fastdrop import functional
 from fastdrop._dispatch import use_backend
 from fastdrop._key import new_key
+from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
 from fastdrop.functional import keep_mask
 from fastdrop.layers import (
@@ -31,8 +32,11 @@ __all__ = [
     "DropoutLinear",
     "LinearDropout",
     "Sequential",
+    "convert",
+    "explain",
     "functional",
     "keep_mask",
     "new_key",
+    "revert",
     "use_backend",
 ]

@@ -5,6 +5,7 @@ Everything here is read at each call, so a hook, a new `p` or a swapped child ta
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
@@ -14,6 +15,8 @@ from fastdrop.dropouts import TWINS, shared_dims_of
 DROPOUTS = (*TWINS, *TWINS.values())
 PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU)
+# Other libraries' linear layers with an [inputs, outputs] weight. Conversion adds one after checking its forward.
+TRANSPOSED: list[type] = []
 
 
 def is_stock(module: object, types: tuple[type, ...]) -> bool:
@@ -42,17 +45,24 @@ def active_dims(dropout: Any, x: object) -> tuple[int, ...] | None:
     return None
 
 
-def activation_name(module: Any) -> str:
-    if isinstance(module, nn.GELU):
-        return "gelu" if module.approximate == "none" else f"gelu_{module.approximate}"
-    return "relu" if isinstance(module, nn.ReLU) else "silu"
+def activation_name(step: Any) -> str | None:
+    """The kernels' name for a stock activation module or function; None for anything else."""
+    if not is_stock(step, ACTIVATIONS):
+        return "relu" if step is F.relu else "gelu" if step is F.gelu else "silu" if step is F.silu else None
+    if isinstance(step, nn.GELU):
+        return "gelu" if step.approximate == "none" else f"gelu_{step.approximate}"
+    return "relu" if isinstance(step, nn.ReLU) else "silu"
+
+
+def is_product(step: object) -> bool:
+    return is_stock(step, (*PRODUCTS, *TRANSPOSED))
 
 
 def fused(layer: Any, x: Tensor, dropout_first: bool, **options: Any) -> Tensor:
     """A Linear or Conv layer with a dropout before or after it."""
-    if isinstance(layer, nn.Linear):
+    if isinstance(layer, nn.Linear) or type(layer) in TRANSPOSED:
         linear = functional.dropout_linear if dropout_first else functional.linear_dropout
-        return linear(x, layer.weight, layer.bias, **options)
+        return linear(x, layer.weight if isinstance(layer, nn.Linear) else layer.weight.t(), layer.bias, **options)
     conv = functional.dropout_conv if dropout_first else functional.conv_dropout
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     return conv(x, layer.weight, layer.bias, *geometry, padding_mode=layer.padding_mode, **options)

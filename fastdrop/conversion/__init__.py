@@ -1,0 +1,8 @@
+"""Changes an existing model in place, so that its dropouts run in fastdrop's kernels."""
+
+from fastdrop.conversion._convert import convert, revert
+from fastdrop.conversion._explain import Explanation, Site, explain
+from fastdrop.conversion._table import add_rule
+from fastdrop.sequential import chain
+
+__all__ = ["Explanation", "Site", "add_rule", "chain", "convert", "explain", "revert"]

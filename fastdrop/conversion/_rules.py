@@ -1,0 +1,175 @@
+"""The built-in rules: forwards for training mode, written around `chain`.
+
+A rule returns NotImplemented, before it has run anything, to leave a call to the class's own forward. Where a rule
+branches on `is_stock`, the unfused branch is what gets compared with that forward.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdrop import functional
+from fastdrop._fusion import DROPOUTS, is_stock
+from fastdrop.sequential import chain
+
+
+def _sublayer(self: Any, x: Tensor, norm: Any, *steps: Any) -> Tensor:
+    if self.norm_first:
+        return chain(norm(x), *steps, residual=x)
+    return chain(x, *steps, residual=x, norm=norm)
+
+
+def _attention(layer: Any, memory: Tensor | None, mask: Any, padding: Any, is_causal: Any) -> Any:
+    """Attention as a step. Without `memory`, its input attends to itself."""
+
+    def attend(x: Tensor) -> Tensor:
+        source = x if memory is None else memory
+        options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal, "need_weights": False}
+        return layer(x, source, source, **options)[0]
+
+    return attend
+
+
+def encoder_layer(
+    self: Any, src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
+) -> Tensor:
+    padding = F._canonical_mask(
+        mask=src_key_padding_mask,
+        mask_name="src_key_padding_mask",
+        other_type=F._none_or_dtype(src_mask),
+        other_name="src_mask",
+        target_type=src.dtype,
+    )
+    mask = F._canonical_mask(
+        mask=src_mask, mask_name="src_mask", other_type=None, other_name="", target_type=src.dtype, check_other=False
+    )
+    x = _sublayer(self, src, self.norm1, _attention(self.self_attn, None, mask, padding, is_causal), self.dropout1)
+    return _sublayer(self, x, self.norm2, self.linear1, self.activation, self.dropout, self.linear2, self.dropout2)
+
+
+def decoder_layer(
+    self: Any,
+    tgt: Tensor,
+    memory: Tensor,
+    tgt_mask: Any = None,
+    memory_mask: Any = None,
+    tgt_key_padding_mask: Any = None,
+    memory_key_padding_mask: Any = None,
+    tgt_is_causal: bool = False,
+    memory_is_causal: bool = False,
+) -> Tensor:
+    own = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+    cross = _attention(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+    x = _sublayer(self, tgt, self.norm1, own, self.dropout1)
+    x = _sublayer(self, x, self.norm2, cross, self.dropout2)
+    return _sublayer(self, x, self.norm3, self.linear1, self.activation, self.dropout, self.linear2, self.dropout3)
+
+
+def _casts_inside(dropout: Any, layer: Any) -> bool:
+    """Whether a cast beside this dropout can move into the fused call, with nobody there to see the difference."""
+    return is_stock(dropout, DROPOUTS) and not dropout.inplace and is_stock(layer, (nn.Linear,))
+
+
+def lora_linear(self: Any, x: Tensor) -> Any:
+    names = self.active_adapters
+    if self.disable_adapters or self.merged or len(names) != 1 or not getattr(self, "cast_input_dtype_enabled", True):
+        return NotImplemented
+    name = names[0]
+    if name not in self.lora_A or name in self.lora_variant:
+        return NotImplemented
+    base = self.base_layer(x)
+    dropout, down = self.lora_dropout[name], self.lora_A[name]
+    dtype = down.weight.dtype
+    if _casts_inside(dropout, down):
+        low = chain(x, dropout, down, compute_dtype=dtype)  # keeps x itself, as every adapter beside this one does
+    else:
+        low = chain(x if x.dtype == dtype else x.to(dtype), dropout, down)
+    return (base + self.lora_B[name](low) * self.scaling[name]).to(base.dtype)
+
+
+def bert_output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+    return chain(hidden_states, self.dense, self.dropout, residual=input_tensor, norm=self.LayerNorm)
+
+
+def gpt2_mlp(self: Any, hidden_states: Tensor) -> Tensor:
+    return chain(hidden_states, self.c_fc, self.act, self.c_proj, self.dropout)
+
+
+def transposed_linear(self: Any, x: Tensor) -> Tensor:
+    """What GPT-2's Conv1D must compute to be fused as a linear layer."""
+    return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(x.size()[:-1] + (self.nf,))  # noqa: RUF005
+
+
+def _t5_output(self: Any, x: Tensor, *activation: Any) -> Tensor:
+    """T5 may hold `wo` in a wider dtype than the rest."""
+    weight = self.wo.weight
+    if _casts_inside(self.dropout, self.wo):
+        cast = None if x.dtype == weight.dtype else weight.dtype
+        return chain(x, *activation, self.dropout, self.wo, compute_dtype=cast)
+    x = chain(x, *activation, self.dropout)
+    casts = isinstance(weight, Tensor) and x.dtype != weight.dtype and weight.dtype != torch.int8
+    return self.wo(x.to(weight.dtype) if casts else x)
+
+
+def t5_dense(self: Any, hidden_states: Tensor) -> Tensor:
+    return _t5_output(self, self.wi(hidden_states), self.act)
+
+
+def t5_gated_dense(self: Any, hidden_states: Tensor) -> Tensor:
+    return _t5_output(self, self.act(self.wi_0(hidden_states)) * self.wi_1(hidden_states))
+
+
+def t5_feed_forward(self: Any, hidden_states: Tensor) -> Tensor:
+    return chain(hidden_states, self.layer_norm, self.DenseReluDense, self.dropout, residual=hidden_states)
+
+
+def t5_self_attention(
+    self: Any,
+    hidden_states: Tensor,
+    attention_mask: Any = None,
+    position_bias: Any = None,
+    cache: Any = None,
+    **kwargs: Any,
+) -> tuple:
+    options = {"mask": attention_mask, "position_bias": position_bias, "cache": cache}
+    out, bias, weights = self.SelfAttention(self.layer_norm(hidden_states), **options, **kwargs)
+    return chain(out, self.dropout, residual=hidden_states), bias, weights
+
+
+def t5_cross_attention(
+    self: Any,
+    hidden_states: Tensor,
+    key_value_states: Tensor,
+    attention_mask: Any = None,
+    position_bias: Any = None,
+    cache: Any = None,
+    **kwargs: Any,
+) -> tuple:
+    options = {"key_value_states": key_value_states, "mask": attention_mask, "position_bias": position_bias}
+    out, bias, weights = self.EncDecAttention(self.layer_norm(hidden_states), cache=cache, **options, **kwargs)
+    return chain(out, self.dropout, residual=hidden_states), bias, weights
+
+
+def timm_mlp(self: Any, x: Tensor) -> Tensor:
+    norm = () if is_stock(self.norm, (nn.Identity,)) else (self.norm,)
+    return chain(x, self.fc1, self.act, self.drop1, *norm, self.fc2, self.drop2)
+
+
+def drop_path(self: Any, x: Tensor) -> Any:
+    if not self.scale_by_keep:
+        return NotImplemented
+    return functional.dropout(x, self.drop_prob, shared_dims=tuple(range(1, x.dim())))
+
+
+def unfused_drop_path(self: Any, x: Tensor) -> Any:
+    if not self.scale_by_keep:
+        return NotImplemented
+    if self.drop_prob == 0.0:
+        return x
+    keep = 1 - self.drop_prob
+    mask = x.new_empty((x.shape[0],) + (1,) * (x.ndim - 1)).bernoulli_(keep)
+    if keep > 0.0:
+        mask.div_(keep)
+    return x * mask

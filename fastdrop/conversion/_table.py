@@ -1,0 +1,89 @@
+"""Which rule serves which class. Classes are matched by name, so no library is imported."""
+
+import sys
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fastdrop._fusion import TRANSPOSED
+from fastdrop.conversion import _rules
+from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
+
+
+class Rule(NamedTuple):
+    target: type | str  # a class, or a pattern for `module.Class`
+    forward: Callable
+    assumes: Callable | None = None
+
+
+# A wide pattern is safe, because each class that matches is checked.
+RULES = [
+    Rule(nn.TransformerEncoderLayer, _rules.encoder_layer),
+    Rule(nn.TransformerDecoderLayer, _rules.decoder_layer),
+    Rule("peft.tuners.lora.layer.Linear", _rules.lora_linear),
+    Rule("transformers.models.*Output", _rules.bert_output),
+    Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp),
+    Rule("transformers.models.*DenseActDense", _rules.t5_dense),
+    Rule("transformers.models.*DenseGatedActDense", _rules.t5_gated_dense),
+    Rule("transformers.models.*LayerFF", _rules.t5_feed_forward),
+    Rule("transformers.models.*LayerSelfAttention", _rules.t5_self_attention),
+    Rule("transformers.models.*LayerCrossAttention", _rules.t5_cross_attention),
+    Rule("timm.layers.*.Mlp", _rules.timm_mlp),
+    Rule("timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path),
+]
+
+
+def add_rule(targets: type | str | Sequence[type | str], forward: Callable, *, assumes: Callable | None = None) -> None:
+    """Makes later calls of `convert` give these classes `forward` in training mode. The latest rule comes first.
+
+    A target is a class or a pattern such as "my_package.*.Block". The rule applies to a class only if `forward`, with
+    nothing fused, computes what the class's own forward does. Where `forward` cannot be read that way, `assumes` is
+    compared in its place, and you vouch that the two agree.
+    """
+    targets = [targets] if isinstance(targets, str) or not isinstance(targets, Sequence) else targets
+    for target in targets:
+        if not isinstance(target, str) and not (isinstance(target, type) and issubclass(target, nn.Module)):
+            raise TypeError(f"a target must be a subclass of nn.Module or a pattern for its name, not {target!r}")
+    for name, function in {"forward": forward, "assumes": forward if assumes is None else assumes}.items():
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"{name} must be a Python function, not {type(function).__name__}")
+        if any(parameter.kind is not parameter.POSITIONAL_OR_KEYWORD for parameter in parameters(function)):
+            raise ValueError(f"{name} must name its positional arguments: no *args, / or *")
+        if [(p.name, p.default) for p in parameters(function)] != [(p.name, p.default) for p in parameters(forward)]:
+            raise ValueError("assumes must take the same arguments as forward")
+    RULES[:0] = [Rule(target, forward, assumes) for target in targets]
+
+
+class Match(NamedTuple):
+    """A rule that holds for a class."""
+
+    forward: Callable
+    proof: Proof
+
+
+def _admit_conv1d() -> None:
+    conv1d: Any = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    if conv1d is not None:
+        try:
+            prove(conv1d, _rules.transposed_linear)
+            TRANSPOSED[:] = [conv1d]
+        except Mismatch:
+            TRANSPOSED.clear()
+
+
+def find_match(cls: type) -> Match | Mismatch | None:
+    """The first rule that holds for exactly this class; else why the first that names it fails; else None."""
+    path, failure = f"{cls.__module__}.{cls.__qualname__}", None
+    for target, forward, assumes in RULES:
+        if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
+            try:
+                proof = prove(cls, assumes or forward)
+            except Mismatch as mismatch:
+                failure = failure or mismatch
+            else:
+                _admit_conv1d()
+                return Match(forward, proof)
+    return failure

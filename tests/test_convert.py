@@ -1,0 +1,330 @@
+"""A converted model is the stock model, given the same masks."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from conversion import (
+    CASES,
+    COUNTED,
+    Case,
+    P,
+    assert_converts,
+    build,
+    details,
+    lora,
+    record_calls,
+    step,
+    with_fastdrop_masks,
+)
+from oracle import kept_for_backward
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import fastdrop
+from benchmarks.measure import kept_bytes
+from benchmarks.models import MODELS
+
+calls = pytest.fixture(record_calls, name="calls")
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_training_equals_stock_with_the_same_masks(name, device, calls):
+    assert_converts(build(name, device, torch.float64))
+    assert tuple(map(calls.count, COUNTED)) == CASES[name][1]
+
+
+@pytest.mark.parametrize("grad", [True, False])  # without it, TransformerEncoderLayer takes its fast path
+@pytest.mark.parametrize("name", CASES)
+def test_eval_is_bit_equal(name, grad, device):
+    case = build(name, device)
+    case.model.eval()
+    with torch.set_grad_enabled(grad):
+        expected = case()
+        fastdrop.convert(case.model)
+        assert torch.equal(case(), expected)
+
+
+def test_encoder_keeps_its_fast_path(monkeypatch):
+    case, seen, original = build("encoder"), [], torch._transformer_encoder_layer_fwd
+    monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *a: seen.append(1) or original(*a))
+    fastdrop.convert(case.model).eval()
+    with torch.no_grad():
+        case()
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_only_classes_change_and_revert_restores_them(name):
+    def state():
+        modules = [(key, id(m), type(m).__name__, m.training) for key, m in model.named_modules()]
+        parameters = [(key, id(p)) for key, p in model.named_parameters(remove_duplicate=False)]
+        return modules, parameters, list(model.state_dict()), repr(model), torch.get_rng_state().tolist()
+
+    model = build(name).model
+    list(model.modules())[-1].eval()
+    before, stock = state(), classes(model)
+    assert fastdrop.convert(model) is model
+    once = classes(model)
+    assert once != stock and all(map(issubclass, once, stock))
+    fastdrop.explain(model)
+    assert state() == before
+    assert classes(fastdrop.convert(model)) == once
+    assert fastdrop.revert(model) is model
+    assert classes(model) == stock and state() == before
+
+
+def test_signature_survives():
+    layer = build("encoder").model
+    before = inspect.signature(layer.forward)
+    assert inspect.signature(fastdrop.convert(layer).forward) == before
+
+
+def test_revert_leaves_modules_that_were_written_with_fastdrop():
+    model = fastdrop.Sequential(fastdrop.Dropout(shared_dims=[0]), fastdrop.DropoutLinear(2, 2), nn.Dropout())
+    before = classes(model)
+    assert classes(fastdrop.revert(fastdrop.convert(model))) == before
+
+
+@pytest.mark.parametrize("name", ["sequential", "encoder", "bert", "t5", "llama_lora"])
+def test_p_and_training_are_read_at_each_call(name):
+    def only_dropouts_train(model):
+        model.eval()
+        for module in model.modules():
+            if "Dropout" in type(module).__name__:
+                module.train()
+
+    assert_converts(build(name, dtype=torch.float64), only_dropouts_train)
+    stock = build(name)
+    case = stock.copy()
+    fastdrop.convert(case.model)
+    for module in (*stock.model.modules(), *case.model.modules()):
+        if "Dropout" in type(module).__name__:
+            module.p = 0
+    torch.testing.assert_close(step(case), step(stock), rtol=0, atol=0)
+
+
+class Doubled(nn.Linear):
+    def forward(self, input):
+        return super().forward(input) * 2
+
+
+def double_output(module):
+    module.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+CHANGES = {
+    "hooked_linear": lambda m: double_output(m.linear2),
+    "hooked_dropout": lambda m: [double_output(d) for d in (m.dropout, m.dropout2)],
+    "hooked_norm": lambda m: double_output(m.norm1),
+    "hooked_layer": double_output,
+    "subclass": lambda m: setattr(m.linear2, "__class__", Doubled),
+    "parametrized": lambda m: parametrizations.weight_norm(m.linear2),
+    "pruned": lambda m: prune.l1_unstructured(m.linear2, "weight", 0.5),
+    "other_norm": lambda m: setattr(m, "norm2", nn.RMSNorm(16, dtype=torch.float64)),
+    "other_activation": lambda m: setattr(m, "activation", torch.sin),
+    "norm_first": lambda m: setattr(m, "norm_first", True),
+    "method_on_instance": lambda m: setattr(m, "_ff_block", lambda x: m.dropout2(x) * 2),
+    "dropout_used_twice": lambda m: setattr(m, "dropout2", m.dropout1),
+    "in_place": lambda m: setattr(m.dropout2, "inplace", True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_change_after_conversion_takes_effect(change):
+    assert_converts(build("encoder", dtype=torch.float64), CHANGES[change])
+
+
+@pytest.mark.parametrize("change", ["hooked_linear", "hooked_dropout", "hooked_norm", "subclass", "parametrized"])
+def test_change_before_conversion_takes_effect(change):
+    case = build("encoder", dtype=torch.float64)
+    CHANGES[change](case.model)
+    assert_converts(case)
+
+
+def test_subclass_of_a_known_class_runs_its_own_code():
+    class Layer(nn.TransformerEncoderLayer):
+        pass
+
+    layer = fastdrop.convert(Layer(8, 2, 8))
+    assert type(layer) is Layer and type(layer.dropout) is fastdrop.Dropout
+    assert details(layer)["dropout"] == "Layer is an unknown class"
+
+
+def test_sequential_subclasses_slices_and_reuse():
+    class Backwards(nn.Sequential):
+        def __iter__(self):
+            return reversed(self._modules.values())
+
+    drop = nn.Dropout(P)
+    model = nn.Sequential(drop, nn.Linear(4, 4), drop, Backwards(nn.Linear(4, 4), nn.Dropout(P)), nn.Sequential())
+    case = Case(model, {"input": torch.randn(3, 4)}).to("cpu", torch.float64)
+    stock = with_fastdrop_masks(case)
+    assert_converts(case)
+    assert type(model[3]) is Backwards and type(model[4]) is nn.Sequential
+    torch.testing.assert_close(step(case._replace(model=model[1:3])), step(stock._replace(model=stock.model[1:3])))
+    assert type(fastdrop.revert(model[1:3])) is nn.Sequential
+
+
+def test_residual_that_broadcasts():
+    output = build("bert").model.encoder.layer[0].attention.output
+    inputs = {"hidden_states": torch.randn(3, 5, 16), "input_tensor": torch.randn(5, 16)}
+    assert_converts(Case(output, inputs).to("cpu", torch.float64))
+    with pytest.raises(TypeError, match="NoneType"):
+        output(inputs["hidden_states"].double(), None)
+
+
+def test_t5_output_layer_in_a_wider_dtype(calls):
+    case = build("t5")
+    dense = case.model.encoder.block[0].layer[1].DenseReluDense
+    dense.wo.double()
+    case = Case(dense, {"hidden_states": torch.randn(3, 16)})
+    expected = step(with_fastdrop_masks(case))
+    fastdrop.convert(dense)
+    actual = step(case)
+    assert calls == ["dropout_linear"] and actual["out"].dtype == torch.float64
+    torch.testing.assert_close(actual, expected, rtol=1.3e-6, atol=1e-5)  # float32's, in which both drop
+    dense.dropout.eval()
+    assert torch.equal(case(), fastdrop.revert(case.copy().model)(**case.inputs))
+
+
+class Scaled(nn.Module):
+    def forward(self, weight):
+        return weight * 2
+
+
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_parametrized_module_keeps_its_parametrization(convert_first):
+    case = build("encoder", dtype=torch.float64)
+    layer, stock = case.model, with_fastdrop_masks(case)
+    layer.gain = nn.Parameter(torch.ones(2))
+    if convert_first:
+        fastdrop.convert(layer)
+    parametrize.register_parametrization(layer, "gain", Scaled())
+    fastdrop.convert(layer)
+    torch.testing.assert_close(step(case), step(stock))
+    assert type(layer).forward is not nn.TransformerEncoderLayer.forward
+    fastdrop.revert(layer)
+    assert type(layer).__bases__ == (nn.TransformerEncoderLayer,) and layer.gain.tolist() == [2, 2]
+    parametrize.remove_parametrizations(layer, "gain")
+    assert type(layer) is nn.TransformerEncoderLayer
+
+
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_accelerate_hooks(convert_first, calls):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return output * 2
+
+    case = build("encoder", dtype=torch.float64)
+    stock = with_fastdrop_masks(case)
+    if convert_first:
+        fastdrop.convert(case.model)
+    for module in (case.model, case.model.norm2, stock.model, stock.model.norm2):
+        hooks.add_hook_to_module(module, Doubling())
+    fastdrop.convert(case.model)
+    torch.testing.assert_close(step(case), step(stock))
+    assert calls == ["dropout_add_layer_norm", "dropout_linear", "dropout"]
+    fastdrop.revert(case.model)
+    case()
+    assert len(calls) == 3
+
+
+def test_accelerate_finds_converted_classes_by_name():
+    accelerate = pytest.importorskip("accelerate")
+    model = fastdrop.convert(nn.Sequential(*[nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)]))
+    room = {"cpu": sum(p.nbytes for p in model[0].parameters()) * 5 // 2}
+    placed = accelerate.infer_auto_device_map(model, room, no_split_module_classes=["TransformerEncoderLayer"])
+    assert placed == {"0": "cpu", "1": "disk", "2": "disk", "3": "disk"}
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "drops"),
+    [
+        ({"use_dora": True}, lambda model: None, 7),
+        ({}, lambda model: model.merge_adapter(), 0),
+        ({}, lambda model: model.disable_adapter_layers(), 0),
+    ],
+    ids=["dora", "merged", "disabled"],
+)
+def test_lora_settings_that_run_pefts_code(config, change, drops, calls):
+    case = lora(**config).to("cpu", torch.float64)
+    case.model.get_input_embeddings().requires_grad_()
+    assert_converts(case, change)
+    assert calls == ["dropout"] * drops
+    assert set(details(case.model).values()) == {"Linear runs its own code with these settings"}
+
+
+def test_lora_with_two_active_adapters(calls):
+    case = build("llama_lora")
+    case.model.add_adapter("second", copy.deepcopy(case.model.peft_config["default"]))
+    case.model.base_model.set_adapter(["default", "second"])
+    assert_converts(case.to("cpu", torch.float64))
+    assert calls == ["dropout"] * 14
+
+
+def test_lora_with_adapter_names(calls):
+    layer = build("llama_lora").model.base_model.model.layers[0].self_attn.q_proj
+    case = Case(layer, {"x": torch.randn(2, 3, 16)}).to("cpu", torch.float64)
+    case.inputs["adapter_names"] = ["__base__", "default"]
+    assert_converts(case)
+    assert calls == ["dropout"]
+
+
+def test_lora_added_after_conversion_and_merged_again(calls):
+    base = build("bert")
+    fastdrop.convert(base.model)
+    case = lora(base, target_modules=["dense"], lora_dropout=0.0).to("cpu", torch.float64)
+    stock = with_fastdrop_masks(case._replace(model=fastdrop.revert(copy.deepcopy(case.model))))
+    torch.testing.assert_close(step(case), step(stock))
+    assert calls.count("dropout_add_layer_norm") == 2
+    expected = stock.pick(stock.model.eval()(**stock.inputs))
+    merged = fastdrop.convert(case.model).merge_and_unload().eval()
+    torch.testing.assert_close(case._replace(model=merged)(), expected)
+
+
+@pytest.mark.parametrize("base_dtype", [torch.float32, torch.bfloat16])
+def test_three_adapters_keep_one_input(base_dtype, device):
+    attention = build("llama_lora", device).model.base_model.model.layers[0].self_attn
+    layers = nn.ModuleList([attention.q_proj, attention.k_proj, attention.v_proj])
+    for layer in layers:
+        layer.base_layer.to(base_dtype)
+    x = torch.randn(3, 5, 16, device=device, dtype=base_dtype, requires_grad=True)
+    case = Case(layers[0], {"x": x})
+    expected = step(with_fastdrop_masks(case))
+    fastdrop.convert(layers)
+    torch.testing.assert_close(step(case), expected)
+    kept = kept_for_backward(lambda: [layer(x) for layer in layers], ignoring=layers.parameters())
+    assert [t.data_ptr() for t in kept if t.numel() >= x.numel()] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_converted_model_keeps_what_stock_keeps_without_dropout(name):
+    if name != "encoder_layer":
+        pytest.importorskip("peft")
+    model, inputs, loss = MODELS[name](0.1)
+    batch = {key: value[:1] for key, value in inputs("cpu", torch.float32).items()}
+
+    def kept():
+        return kept_bytes(lambda: loss(model, batch), model.parameters())
+
+    with_dropout = kept()
+    fastdrop.convert(model)
+    converted = kept()
+    for module in fastdrop.revert(model).modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    assert converted <= 1.05 * kept() < with_dropout
+
+
+@pytest.mark.parametrize("function", [fastdrop.convert, fastdrop.revert, fastdrop.explain])
+def test_model_must_be_a_module(function):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module, not OrderedDict"):
+        function(nn.Linear(2, 2).state_dict())
