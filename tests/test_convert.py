@@ -259,7 +259,7 @@ def test_lora_settings_that_run_pefts_code(config, change, drops, calls):
     case.model.get_input_embeddings().requires_grad_()
     assert_converts(case, change)
     assert calls == ["dropout"] * drops
-    assert set(details(case.model).values()) == {"Linear runs its own code with these settings"}
+    assert set(details(case.model).values()) == {"peft's Linear runs its own code with these settings"}
 
 
 def test_lora_with_two_active_adapters(calls):

@@ -109,7 +109,7 @@ def test_export_in_eval_holds_stock_ops():
 @pytest.mark.parametrize("name", ["sequential", "timm_mlp_norm"])
 def test_fx_trace_obeys_a_later_eval(name):
     case = converted(name)
-    model = nn.Sequential(case.model)  # fx reads the arguments of its root from the code object
+    model = nn.Sequential(case.model)  # fx cannot trace a root whose forward takes *args
     traced, (x,) = torch.fx.symbolic_trace(model), case.inputs.values()
     assert not torch.equal(traced(x), traced(x))
     assert torch.equal(traced.eval()(x), model.eval()(x))

@@ -55,7 +55,10 @@ class _Chain(NamedTuple):
 
 
 def _label(step: Any) -> str:
-    return type(step).__name__ if isinstance(step, nn.Module) else getattr(step, "__name__", "a function")
+    if not isinstance(step, nn.Module):
+        return getattr(step, "__name__", "a function")
+    name, package = type(step).__name__, stock_of(type(step)).__module__.partition(".")[0]
+    return f"{package}'s {name}" if hasattr(nn, name) and package not in ("torch", "fastdrop") else name
 
 
 def _obstacle(step: Any) -> str:
@@ -124,7 +127,7 @@ def _chains(module: nn.Module, match: Match | Mismatch | None) -> list[_Chain] |
     if name := match.proof.replaced_method(stock, module):
         return f"{stock.__name__} is skipped: its {name} was replaced"
     rows = _rule_chains(module, stock, match)
-    return f"{stock.__name__} runs its own code with these settings" if rows is None else rows
+    return f"{_label(module)} runs its own code with these settings" if rows is None else rows
 
 
 def _reads_p(owner: nn.Module, child: str) -> bool:
