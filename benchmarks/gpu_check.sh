@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
 # Builds in place with no network, then runs the GPU tests and the benchmark, going on after any failure.
 # Usage: benchmarks/gpu_check.sh [results folder]. With no GPU it rehearses each step on the CPU.
-# Needs Python with torch, Triton, pytest, pybind11, ninja and setuptools, and nvcc.
+# Needs Python with torch, Triton, pytest, pybind11, ninja and setuptools, and nvcc. The cases on whole
+# models also use transformers and peft.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 results=${1:-build/gpu-check}
 mkdir -p "$results"
-export PYTHONUNBUFFERED=1
-jobs=$(($(nproc) > 12 ? 12 : $(nproc)))
+# Compiling is most of the time, so each step runs one process on each core, and none starts workers of its own.
+export PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1
+jobs=$(($(nproc) > 16 ? 16 : $(nproc)))
 failed=()
 
 # step NAME SECONDS COMMAND...: the limits add up to less than 8 minutes.
@@ -33,13 +35,11 @@ else
   arch=9.0 tests=(tests/test_modules.py) cases=(--only '^dropout 64 ' --rounds 1)
 fi
 
-TORCH_CUDA_ARCH_LIST=$arch step build 60 "$python" setup.py build_ext --inplace
+TORCH_CUDA_ARCH_LIST=$arch step build 50 "$python" setup.py build_ext --inplace
 step self-check 30 "$python" -m fastdrop
-step tests 170 bash -c 'in_shards "$@"' - "$jobs" env OMP_NUM_THREADS=1 "$python" -m pytest -q --tb=short "${tests[@]}"
-# Compiling is most of the benchmark's time, so fill the compilers' caches in parallel first.
-step warm-up 80 bash -c 'in_shards "$@"' - $((jobs > 8 ? 8 : jobs)) env TORCHINDUCTOR_COMPILE_THREADS=1 \
-  "$python" -m benchmarks.run "${cases[@]}" --rounds 1
-TORCHINDUCTOR_COMPILE_THREADS=1 step benchmark 130 "$python" -m benchmarks.run --rounds 7 "${cases[@]}" --csv "$results/results.csv"
+# Interrupted, pytest still prints its failures.
+step tests 225 bash -c 'in_shards "$@"' - "$jobs" timeout -s INT 215 "$python" -m pytest -q --tb=short "${tests[@]}"
+step benchmark 170 "$python" -m benchmarks.run --jobs "$jobs" --rounds 5 "${cases[@]}" --csv "$results/results.csv"
 
 cat "$results/self-check.log"
 grep -E '^(FAILED|ERROR)' "$results/tests.log" | cut -c1-160 | head -20

@@ -5,23 +5,32 @@ python -m benchmarks.run --op dropout_linear --shape 2048 4096 --outputs 16   # 
 """
 
 import argparse
+import contextlib
 import csv
 import importlib.metadata
+import multiprocessing
 import platform
 import re
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import measure, report
 from benchmarks.cases import ACTIVATIONS, CASES, OPS, Case, Setup, Step, set_up
+from benchmarks.models import MODELS
+
+Row = dict[str, object]
 
 
 def _training_step(step: Step, setup: Setup) -> measure.Call:
-    grad, leaves = torch.randn_like(step(*setup.inputs)), setup.inputs + setup.parameters
+    grad, leaves = (
+        torch.randn_like(step(*setup.inputs)),
+        [t for t in setup.inputs + setup.parameters if t.requires_grad],
+    )
     return lambda: torch.autograd.grad(step(*setup.inputs), leaves, grad)
 
 
@@ -32,15 +41,22 @@ def _hardware(device: str) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
-def run_case(case: Case, device: str, rounds: int) -> Iterator[dict[str, object]]:
-    torch.compiler.reset()
+def _prepare(case: Case, device: str) -> tuple[Setup, dict[str, measure.Call]]:
     setup = set_up(case, device)
     calls = {name: _training_step(step, setup) for name, step in setup.steps.items()}
+    for call in calls.values():
+        call()
+    return setup, calls
+
+
+def _time(case: Case, setup: Setup, calls: dict[str, measure.Call], device: str, rounds: int) -> Iterator[Row]:
     wall = measure.interleaved(calls, device, rounds)
     gpu = {}
-    if device == "cuda":
+    if device == "cuda" and case.op not in MODELS:  # the libraries' models cannot all be captured
         gpu = measure.interleaved({name: measure.captured(call) for name, call in calls.items()}, device, rounds)
-    versions = " ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton")[: 1 + bool(gpu)])
+    versions = " ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton")[: 1 + (device == "cuda")]
+    )
     for name, step in setup.steps.items():
         yield {
             "case": str(case),
@@ -53,13 +69,45 @@ def run_case(case: Case, device: str, rounds: int) -> Iterator[dict[str, object]
         }
 
 
+def _work(cases: list[Case], options: argparse.Namespace, ready: Any = None, turn: Any = None) -> list[Row]:
+    """Alone, it takes one case at a time. With others, all compile at once and then take turns to time."""
+    if options.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    torch._dynamo.config.recompile_limit = 256  # cases share code objects
+    rows: list[Row] = []
+    for batch in [cases] if ready else [[case] for case in cases]:
+        torch.compiler.reset()
+        prepared = {}
+        for case in batch:
+            with _surviving(case):
+                prepared[case] = _prepare(case, options.device)
+        if ready:
+            ready.wait()
+        with turn or contextlib.nullcontext():
+            for case, (setup, calls) in prepared.items():
+                with _surviving(case):
+                    results = list(_time(case, setup, calls, options.device, options.rounds))
+                    print(report.line(results), flush=True)
+                    rows += results
+    return rows
+
+
+@contextlib.contextmanager
+def _surviving(case: Case) -> Iterator[None]:
+    """Time on a GPU is scarce, so one broken case must not cost the others."""
+    try:
+        yield
+    except Exception:
+        print(f"{case} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns for each contender")
     parser.add_argument("--csv", type=Path, help="write the results here")
-    parser.add_argument("--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth case from I")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile; one times at a time")
     own = parser.add_argument_group("a case of your own")
     own.add_argument("--op", choices=OPS)
     own.add_argument("--shape", type=int, nargs="+")
@@ -84,26 +132,21 @@ def main() -> int:
     if options.op:
         given = {field: value for field in Case._fields if (value := getattr(options, field, None)) is not None}
         cases = [Case(**{field: tuple(v) if isinstance(v, list) else v for field, v in given.items()})]
-    if options.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    rows: list[dict[str, object]] = []
-    failures = 0
     print(report.header(options.device == "cuda"), flush=True)
-    for case in cases[options.shard[0] :: options.shard[1]]:
-        try:
-            results = list(run_case(case, options.device, options.rounds))
-        except Exception:  # time on a GPU is scarce, so one broken case must not cost the others
-            print(f"{case} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            failures += 1
-            continue
-        print(report.line(results), flush=True)
-        rows += results
-        if options.csv:
-            with options.csv.open("w", newline="") as file:
-                writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(rows)
-    return int(failures > 0)
+    if options.jobs == 1:
+        rows = _work(cases, options)
+    else:
+        context, jobs = multiprocessing.get_context("spawn"), options.jobs
+        with context.Manager() as manager, context.Pool(jobs) as pool:
+            shared = options, manager.Barrier(jobs), manager.Lock()
+            shards = pool.starmap(_work, [(cases[job::jobs], *shared) for job in range(jobs)], chunksize=1)
+        rows = [row for case in cases for shard in shards for row in shard if row["case"] == str(case)]
+    if options.csv and rows:
+        with options.csv.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+    return int({row["case"] for row in rows} != set(map(str, cases)))
 
 
 if __name__ == "__main__":

@@ -17,17 +17,18 @@ Divisor make_divisor(uint64_t value) {
   return {value, uint64_t((((unsigned __int128)1 << (63 + shift)) + value - 1) / value), shift};
 }
 
-Broadcast make_broadcast(const Runs& runs) {
+Broadcast make_broadcast(const Runs& runs, uint64_t elements) {
   if (runs.size() > Broadcast::kMaxRuns) throw std::invalid_argument("too many runs of dimensions");
   Broadcast broadcast;
+  broadcast.narrow = elements < (uint64_t(1) << 31) - 8;  // the last group may overhang
   for (const auto& [stride, size] : runs) broadcast.runs[broadcast.count++] = {make_divisor(stride), make_divisor(size)};
   return broadcast;
 }
 
 Plan make_plan(uint64_t size, int in_type, int out_type, int activation, uint64_t threshold, double scale,
                const Runs& mask, const Runs& bias) {
-  return {size,      DType(in_type), DType(out_type),      Activation(activation),
-          threshold, scale,          make_broadcast(mask), make_broadcast(bias)};
+  return {size, DType(in_type), DType(out_type), Activation(activation), threshold, scale,
+          make_broadcast(mask, size), make_broadcast(bias, size)};
 }
 
 // Binds kernel(job, where...) as name(plan, key, x, bias, residual, grad, out, grad_x, where...).

@@ -34,6 +34,11 @@ struct Divisor {
   uint64_t value = 1, magic = 0;
   int shift = 0;
 
+  // For n and value below 2^31, in a quarter of the instructions.
+  FD_INLINE uint32_t quotient(uint32_t n) const {
+    return uint32_t(uint64_t(2 * n) * uint32_t((magic + 0xFFFFFFFF) >> 32) >> 32) >> shift;
+  }
+
   FD_INLINE uint64_t quotient(uint64_t n) const {
 #ifdef __CUDA_ARCH__
     return __umul64hi(2 * n, magic) >> shift;
@@ -56,23 +61,25 @@ struct Broadcast {
     Divisor stride, size;
   } runs[kMaxRuns];
   int count = 0;
+  bool narrow = false;  // whether offsets stay below 2^31
 
   FD_INLINE bool consecutive() const { return runs[0].stride.value == 1; }
 
-  FD_INLINE Span at(uint64_t offset) const {
-    Span span{0, 0};
-    uint64_t step = 1;
+  FD_INLINE Span at(uint64_t offset) const { return narrow ? find(uint32_t(offset)) : find(offset); }
+
+  template <class Index>
+  FD_INLINE Span find(Index offset) const {
+    Index position = 0, length = 0, step = 1;
     FD_UNROLL
     for (int r = 0; r < kMaxRuns; ++r) {
       if (r >= count) break;
-      const Run& run = runs[r];
-      const uint64_t row = run.stride.quotient(offset);
-      const uint64_t index = row - run.size.quotient(row) * run.size.value;
-      if (r == 0) span.length = consecutive() ? run.size.value - index : (row + 1) * run.stride.value - offset;
-      span.position += index * step;
-      step *= run.size.value;
+      const Index stride = Index(runs[r].stride.value), size = Index(runs[r].size.value);
+      const Index row = runs[r].stride.quotient(offset), index = row - runs[r].size.quotient(row) * size;
+      if (r == 0) length = consecutive() ? size - index : (row + 1) * stride - offset;
+      position += index * step;
+      step *= size;
     }
-    return span;
+    return {position, length};
   }
 };
 

@@ -99,6 +99,23 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, dtype: tor
     _parameters(x, weight, bias, dtype)
 
 
+def norm(x: Tensor, residual: Tensor, sizes: Any, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
+    """Returns normalized_shape as a tuple."""
+    shape = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
+    if not 0 < len(shape) <= x.dim() or any(x.size(dim) != shape[dim] for dim in range(-len(shape), 0)):
+        raise ValueError(f"normalized_shape {sizes!r} must be the last sizes of x, which has shape {tuple(x.shape)}")
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    for name, value in (("weight", weight), ("bias", bias)):
+        if value is not None:
+            tensor(name, value, x)
+            if value.shape != shape:
+                raise ValueError(f"{name} has shape {tuple(value.shape)}, but normalized_shape is {shape}")
+            autocast = x.is_cuda and torch.is_autocast_enabled("cuda") and value.is_floating_point()
+            if value.dtype != dtype and not autocast and (value.dtype, dtype.itemsize) != (torch.float32, 2):
+                raise TypeError(f"{name} has dtype {value.dtype}, but x + residual has {dtype}")
+    return shape
+
+
 def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, axes) or not all(hasattr(v, "__index__") and v >= least for v in values):

@@ -1,16 +1,15 @@
 """Builds each op from checked arguments: picks the backend, draws the key and applies the Function."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from fastdrop import _autograd, _checks, _reference, _rule
+from fastdrop import _autograd, _checks, _norm, _reference, _rule
 from fastdrop._dispatch import choose
 from fastdrop._key import new_key
-from fastdrop._products import Conv, Product, output_strides
+from fastdrop._products import Conv, Linear, Product, output_strides
 from fastdrop._registry import is_watched
 from fastdrop._spec import Drop, dense_strides
 
@@ -25,13 +24,6 @@ def _has_kernel(source: torch.dtype, target: torch.dtype) -> bool:
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a needless `to` costs a microsecond
-
-
-def _distinct(*tensors: Tensor | None) -> Sequence[Tensor | None]:
-    """Dynamo refuses to pass a Function one tensor twice, as `residual=x` would."""
-    if not is_dynamo_compiling():
-        return tensors
-    return [t.view_as(t) if t is not None and any(t is u for u in tensors[:i]) else t for i, t in enumerate(tensors)]
 
 
 def _stock(x: Tensor, p: float, dims: Dims, inplace: bool = False) -> Tensor:
@@ -70,7 +62,7 @@ def dropout(
     if residual is not None and not _has_kernel(x.dtype, dtype):
         x = x.to(dtype)
     key = new_key(x.device) if key is None else key
-    return _autograd.Dropout.apply(*_distinct(x, bias, residual), key, drop, dtype, False)
+    return _autograd.apply(_autograd.Dropout, (x, bias, residual), key, drop, dtype, False)
 
 
 def dropout_in_place(
@@ -85,6 +77,11 @@ def dropout_in_place(
             return _autograd.dropout_in_place(x, new_key(x.device) if key is None else key, drop)
     # An activation's backward needs the values that are about to be overwritten.
     return x.copy_(dropout(x if activation is None else x.clone(), p, activation, dims, key, residual))
+
+
+def _over_pixels(x: Tensor, weight: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Dims]:
+    """A channels-last 1x1 convolution's arguments as a Linear's. Memory order, and so the mask, stays."""
+    return x.movedim(1, -1), weight.flatten(1), tuple(sorted((0, 3, 1, 2)[dim] for dim in dims))
 
 
 def dropout_product(
@@ -106,18 +103,20 @@ def dropout_product(
         x = _cast(x, torch.promote_types(x.dtype, dtype))
         return product.forward(_cast(dropout(x, p, activation, dims, key), dtype), weight, bias)
 
+    if _rule.is_dense(backend, product, x, weight, dtype):
+        x, weight, dims = _over_pixels(x, weight, dims)
+        return dropout_product(Linear(), x, weight, bias, p, activation, dims, key, dtype).movedim(-1, 1)
+
     key = new_key(x.device) if key is None else key
     drop = Drop(p, activation, dims, dense_strides(x), 0, backend)
-    plan = _rule.before(drop, product, x, weight)
+    method = _rule.before(drop, product, x, weight)
     # Where the dropped tensor can stand in for x and is no larger, the product keeps it and nothing is redrawn.
     relu = activation == "relu" and x.dtype is dtype
-    if (
-        plan == _rule.STREAMING
-        and not shares_input
-        and (relu or (not activation and dtype.itemsize < x.dtype.itemsize))
-    ):
-        return product.forward(_autograd.Dropout.apply(x, None, None, key, drop, dtype, relu), weight, bias)
-    return _autograd.DropoutProduct.apply(*_distinct(x, weight), bias, key, drop, product, plan)
+    if not method and not shares_input and (relu or (not activation and dtype.itemsize < x.dtype.itemsize)):
+        return product.forward(
+            _autograd.apply(_autograd.Dropout, (x, None, None), key, drop, dtype, relu), weight, bias
+        )
+    return _autograd.apply(_autograd.DropoutProduct, (x, weight, bias), key, drop, product, method)
 
 
 def product_dropout(
@@ -135,14 +134,41 @@ def product_dropout(
     backend = choose(key, dims, x, weight, bias, residual)
     if backend in _UNFUSED:
         return dropout(product.forward(x, weight, bias), p, activation, dims, key, residual)
+    if _rule.is_dense(backend, product, x, weight, dtype):
+        x, weight, dims = _over_pixels(x, weight, dims)
+        return product_dropout(Linear(), x, weight, bias, p, activation, dims, key, dtype).movedim(-1, 1)
     bias, bias_dim = bias if bias is None else _cast(bias, dtype), product.channel_dim(x)
-    plan = _rule.after(backend, dims, product, x, weight, dtype)
-    if not plan.forward or (residual is not None and residual.dtype is torch.float64):
+    method = _rule.after(backend, product, x, weight, dtype)
+    if not method or (residual is not None and residual.dtype is torch.float64):
         # The stream adds the bias where torch would spend a pass on it, and would round no less often.
         if x.is_cuda and product.groups == 1 if isinstance(product, Conv) else dtype.itemsize > 2:
             return dropout(product.forward(x, weight, None), p, activation, dims, key, residual, bias, bias_dim)
         return dropout(product.forward(x, weight, bias), p, activation, dims, key, residual)
     key = new_key(x.device) if key is None else key
     drop = Drop(p, activation, dims, output_strides(product, x, weight), bias_dim, backend)
-    tensors = _distinct(_cast(x, dtype), _cast(weight, dtype), bias, residual)
-    return _autograd.ProductDropout.apply(*tensors, key, drop, product, plan)
+    tensors = _cast(x, dtype), _cast(weight, dtype), bias, residual
+    return _autograd.apply(_autograd.ProductDropout, tensors, key, drop, product, method)
+
+
+def dropout_add_norm(
+    x: Tensor,
+    residual: Tensor,
+    shape: tuple[int, ...],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    p: float,
+    key: Tensor | None,
+) -> Tensor:
+    backend, width = choose(key, (), x, residual, weight, bias), math.prod(shape)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    # Attention hands over a [batch, time, width] tensor that lies time first in memory.
+    swapped = not x.is_contiguous() and x.dim() == 3 and len(shape) == 1 and x.transpose(0, 1).is_contiguous()
+    if not _rule.fuses_norm(backend, x, dtype, width) or not (swapped or x.is_contiguous()):
+        total = residual + dropout(x, p, None, (), key) if swapped else dropout(x, p, None, (), key, residual)
+        return F.layer_norm(total, shape, weight, bias, eps)
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    vectors = [vector if vector is None or len(shape) == 1 else vector.flatten() for vector in (weight, bias)]
+    key, drop = new_key(x.device) if key is None else key, Drop(p, None, (), dense_strides(x), 0, backend)
+    return _autograd.apply(_norm.DropoutAddNorm, (x, residual, *vectors), key, drop, len(shape), eps, dtype)[0]

@@ -5,10 +5,11 @@ import importlib.util
 import operator
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
 from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 _OTHER_KEYS = ~reduce(operator.or_, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _forced: str | None = None
 
 
@@ -67,6 +69,23 @@ def why_not(backend: str, device: torch.device) -> str | None:
     return None
 
 
+def constant(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@cache
+def _capability(index: int) -> int:
+    return torch.cuda.get_device_capability(index)[0]
+
+
+@constant
+def has_tensor_cores(index: int) -> bool:
+    """Whether the Triton products can serve this GPU. Their tiles are sized for NVIDIA's, from Ampere on."""
+    return HAS_TRITON and torch.version.hip is None and _capability(index) >= 8
+
+
 def _obstacle(x: Tensor, others: tuple[Tensor | None, ...], shared: int) -> str | None:
     """Why no kernel of any backend takes these tensors."""
     if not is_plain(x):
@@ -78,7 +97,8 @@ def _obstacle(x: Tensor, others: tuple[Tensor | None, ...], shared: int) -> str 
         return f"there is no kernel for {x.dtype}"
     if shared > 2 and x.dim() > max(6, shared + 3):
         return "shared_dims may cut the dimensions into more than three stretches"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # In torch 2.11, Dynamo takes is_exporting() for true in any compilation.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return "an exported or traced graph holds only stock ops"
     return None
 
@@ -119,7 +139,7 @@ def streamer(backend: str, device: torch.device) -> ModuleType:
 
 
 @cache
-def product_kernels(name: str, device: torch.device) -> ModuleType:
+def triton_kernels(name: str, device: torch.device) -> ModuleType:
     """The Triton module of this name. It is imported here, on first use, because Triton takes long to import."""
     streamer("triton", device)
     return importlib.import_module(f"fastdrop.kernels.{name}")

@@ -1,7 +1,8 @@
 """A layer's three products (output, input gradient, weight gradient), on torch's own GEMM and convolution."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,11 @@ def sum_to_dim(grad: Tensor, dim: int) -> Tensor:
 
 
 def rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _is_tf32(weight: Tensor, settings: Any) -> bool:
+    return weight.is_cuda and weight.dtype is torch.float32 and settings.fp32_precision == "tf32"
 
 
 class Linear(NamedTuple):
@@ -30,6 +35,21 @@ class Linear(NamedTuple):
 
     def channel_dim(self, x: Tensor) -> int:
         return x.dim() - 1
+
+    def uses_tf32(self, weight: Tensor) -> bool:
+        return _is_tf32(weight, torch.backends.cuda.matmul)
+
+    def drops_whole_channels(self, x: Tensor, shared_dims: tuple[int, ...]) -> bool:
+        """Whether `grouped` can lay x out by mask, with the masks in the order of their positions."""
+        leading, count = tuple(range(x.dim() - 1)), len(shared_dims)
+        return shared_dims in (leading[:count], leading[-count:]) and x.is_contiguous()
+
+    def grouped(self, tensor: Tensor, shared_dims: tuple[int, ...]) -> Tensor:
+        """An input or output as a batch in which each sample has one decision for each input channel."""
+        shared = math.prod(tensor.shape[dim] for dim in shared_dims)
+        if shared_dims[-1] == tensor.dim() - 2:
+            return tensor.reshape(-1, shared, tensor.shape[-1])
+        return tensor.reshape(shared, -1, tensor.shape[-1]).transpose(0, 1)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
@@ -63,6 +83,16 @@ class Conv(NamedTuple):
 
     def channel_dim(self, x: Tensor) -> int:
         return 1
+
+    def uses_tf32(self, weight: Tensor) -> bool:
+        return _is_tf32(weight, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+
+    def drops_whole_channels(self, x: Tensor, shared_dims: tuple[int, ...]) -> bool:
+        ordered = x.is_contiguous() or x.movedim(1, -1).is_contiguous()
+        return shared_dims == tuple(range(2, x.dim())) and self.groups == 1 and ordered
+
+    def grouped(self, tensor: Tensor, shared_dims: tuple[int, ...]) -> Tensor:
+        return tensor
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.stride) - 1]

@@ -56,7 +56,7 @@ def activate(z: Tensor, activation: str | None) -> Tensor:
     return F.gelu(z, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def _activate_backward(grad: Tensor, z: Tensor, activation: str) -> Tensor:
+def activate_backward(grad: Tensor, z: Tensor, activation: str) -> Tensor:
     if activation == "relu":
         return torch.where(z <= 0, 0, grad)
     if activation == "silu":  # aten.silu_backward has no derivative of its own
@@ -92,5 +92,5 @@ def stream_backward(
     grad = _kept(drop, mask, grad) * scale(drop.p)
     if drop.activation is not None:
         assert x is not None
-        grad = _activate_backward(grad, _kept(drop, mask, x, bias).to(grad.dtype), drop.activation)
+        grad = activate_backward(grad, _kept(drop, mask, x, bias).to(grad.dtype), drop.activation)
     return grad.to(dtype)

@@ -46,6 +46,22 @@ def op(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
     return register
 
 
+def _refuse_create_graph(_grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("a compiled fastdrop op has no double backward; call it outside torch.compile")
+
+
+def _first_order_only(out: Tensor) -> None:
+    """Dynamo traces backward without history, and its eager backend would lose second-order terms in silence."""
+    if out.requires_grad:
+        out.register_hook(_refuse_create_graph)
+
+
+_LIBRARY.define("first_order_only(Tensor out) -> ()")
+_LIBRARY.impl("first_order_only", _first_order_only, "CompositeImplicitAutograd")  # so other backends trace it away
+first_order_only = torch.ops.fastdrop.first_order_only.default
+
+
 def dense(tensor: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The tensor with these strides and this dtype, copied only if it has others."""
     if tensor.dtype is dtype and tensor.stride() == strides:

@@ -1,45 +1,80 @@
-"""Decides, for each of a layer's three products, between the mask inside it and a streaming pass beside torch's."""
+"""Decides between the mask inside a layer's products and a streaming pass beside torch's own.
 
-from typing import NamedTuple
+The answer is a method: the name of the module that has the kernels, or "" for streaming. docs/performance.md has the
+timings behind each limit.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
-from fastdrop._dispatch import HAS_TRITON
-from fastdrop._products import Linear, Product
+from fastdrop._dispatch import has_tensor_cores
+from fastdrop._products import Conv, Linear, Product
 from fastdrop._spec import Drop
 
-
-class Plan(NamedTuple):
-    """Which products make the mask themselves."""
-
-    forward: bool
-    grad_input: bool
-    grad_weight: bool
+NARROW = 64  # the most features on the other side of a Linear for which one tile spans them all
+WIDEST_NORM = 8192  # a row must fit in registers
 
 
-STREAMING, INSIDE = Plan(False, False, False), Plan(True, True, True)
+def _triton_serves(backend: str, x: Tensor) -> bool:
+    return backend == "triton" or (backend == "auto" and x.is_cuda and has_tensor_cores(x.device.index))
 
 
-def _possible(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
-    if backend == "native" or not (backend == "triton" or (x.is_cuda and HAS_TRITON)):
+def _has_kernels(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    if not _triton_serves(backend, x) or x.numel() == 0 or weight.numel() == 0:
         return False
     if dtype is torch.float64 or (dtype is torch.bfloat16 and x.is_cpu):  # the interpreter has no bf16 product
         return False
-    return isinstance(product, Linear) and x.numel() > 0 and weight.numel() > 0
+    return isinstance(product, Linear) or (product.groups == 1 and x.dim() <= 4)
 
 
-def before(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> Plan:
+def _inside(backend: str, product: Product, dtype: torch.dtype, rows: int, columns: int, other: int) -> str:
+    """For a dropped tensor of [rows, columns]. A wider product would draw the mask again for each of its tiles."""
+    if isinstance(product, Conv):
+        return "conv" if backend == "triton" else ""
+    pays = other <= NARROW and dtype.itemsize == 2 and columns % 16 == 0 and other % 8 == 0 and rows * columns >= 2**24
+    return "linear" if backend == "triton" or pays else ""
+
+
+def _skipping_pays(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> bool:
+    """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
+    pixels, outputs = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.numel() // weight.shape[1]
+    if x.is_cuda:
+        return False
+    return drop.p >= 0.4 and pixels >= 512 and outputs >= 1024 and pixels * weight.numel() >= 2**28
+
+
+def before(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> str:
     """For a dropout on the product's input."""
-    if not _possible(drop.backend, product, x, weight, weight.dtype) or not x.is_contiguous():
-        return STREAMING
-    if drop.backend == "triton":
-        return INSIDE
-    return INSIDE if weight.shape[0] <= 64 and weight.dtype.itemsize == 2 and x.numel() >= 2**24 else STREAMING
+    skippable = bool(drop.shared_dims) and product.drops_whole_channels(x, drop.shared_dims)
+    if skippable and x.is_cpu and drop.backend != "triton":
+        return "compact" if x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, product, x, weight) else ""
+    if not _has_kernels(drop.backend, product, x, weight, weight.dtype):
+        return ""
+    if skippable and (drop.backend == "triton" or _skipping_pays(drop, product, x, weight)):
+        return "skip"
+    if isinstance(product, Linear) and not x.is_contiguous():
+        return ""
+    wider = x.dtype if x.dtype.itemsize > 2 else weight.dtype
+    return _inside(drop.backend, product, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
 
 
-def after(backend: str, dims: tuple[int, ...], product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Plan:
+def after(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> str:
     """For a dropout on the product's output."""
-    if not _possible(backend, product, x, weight, dtype):
-        return STREAMING
-    return INSIDE if backend == "triton" else STREAMING
+    if not _has_kernels(backend, product, x, weight, dtype):
+        return ""
+    return _inside(backend, product, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
+
+
+def is_dense(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a convolution should run as a Linear over its pixels. fp32 may not: the two have their own TF32 flags."""
+    if not isinstance(product, Conv) or dtype.itemsize != 2 or not _has_kernels(backend, product, x, weight, dtype):
+        return False
+    pointwise = weight.numel() == weight.shape[0] * weight.shape[1] and max(product.stride) == 1
+    return pointwise and max(product.padding) == 0 and x.dim() == 4 and x.movedim(1, -1).is_contiguous()
+
+
+def fuses_norm(backend: str, x: Tensor, dtype: torch.dtype, width: int) -> bool:
+    """For an x whose sum with the residual has this dtype."""
+    return _triton_serves(backend, x) and dtype is not torch.float64 and x.numel() > 0 and width <= WIDEST_NORM

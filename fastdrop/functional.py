@@ -75,8 +75,13 @@ def dropout_add_layer_norm(
     key: Tensor | None = None,
 ) -> Tensor:
     """layer_norm(dropout(x) + residual, normalized_shape, weight, bias, eps)."""
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-    return F.layer_norm(dropout(x, p, training, residual=residual, key=key), shape, weight, bias, eps)
+    p = _checks.probability(p)
+    _checks.options(x, None, (), key)
+    _checks.residual(residual, x)
+    shape = _checks.norm(x, residual, normalized_shape, weight, bias)
+    if training and p > 0:
+        return _compose.dropout_add_norm(x, residual, shape, weight, bias, eps, p, key)
+    return F.layer_norm(x + residual, shape, weight, bias, eps)
 
 
 def _autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:

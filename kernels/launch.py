@@ -28,7 +28,7 @@ def unpack_scale(scale_bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @lru_cache(maxsize=1024)
 def mask_arguments(drop: Drop, shape: Sequence[int], row_multiple: int) -> dict[str, Any]:
     """For a kernel whose tile rows start at multiples of `row_multiple` and run along memory."""
-    runs = mask_runs(shape, drop.strides, drop.shared_dims)
+    runs = mask_runs(shape, drop.strides, drop.shared_dims) if drop.shared_dims else ((1, math.prod(shape)),)
     stride, size = runs[0]
     elementwise = size == math.prod(shape)
     if row_multiple % 8 or not (elementwise or (size if stride == 1 else stride) % 8 == 0):
@@ -44,11 +44,16 @@ def mask_arguments(drop: Drop, shape: Sequence[int], row_multiple: int) -> dict[
     }
 
 
+def extent(tensor: Tensor) -> int:
+    """A bound on the offsets in a tensor."""
+    return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def offset_type(*extents: int) -> tl.dtype:
     return tl.int32 if max(extents) < NARROW_OFFSETS else tl.int64
 
 
 def launch(function: Any, grid: int, first: Tensor, /, *arguments: Any, **named: Any) -> None:
     """Launches on the device of `first`. Only a grid's first axis may exceed 65,535, so there is no other."""
-    with torch.cuda.device(first.get_device()):
+    with torch.cuda._DeviceGuard(first.get_device()):  # torch.cuda.device, without microseconds of argument parsing
         function[(grid,)](first, *arguments, **named)

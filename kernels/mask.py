@@ -6,10 +6,12 @@ A `mask` argument is (key, threshold, runs), with the runs of `_spec.mask_runs`,
 import triton
 import triton.language as tl
 
-# How the decisions lie along a tile's rows, as `launch.grouping` finds it.
+# How the decisions lie along a tile's rows, as `launch.mask_arguments` finds it.
 BLOCKS = tl.constexpr(0)  # each eight neighbours are one Philox block, so no output is wasted
 REPEATED = tl.constexpr(1)  # each eight neighbours share one decision
 SCATTERED = tl.constexpr(2)  # anything: one Philox call for each element
+
+_HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -64,16 +66,30 @@ def keep_at(mask: tl.tuple, positions: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _drop_pairs(tile: tl.tensor, words: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Masks 16-bit values two at a time, in half the instructions that a compare and a select for each would take."""
-    WIDTH: tl.constexpr = tile.shape[1]
-    low, high = tl.split(tl.reshape(tile.to(tl.uint16, bitcast=True), (tile.shape[0], WIDTH // 8, 2, 2, 2)))
-    # A lane below the threshold borrows, which sets the upper half of the difference.
-    low_dropped = tl.sub(words & 0xFFFF, threshold, sanitize_overflow=False)
-    high_dropped = tl.sub(words >> 16, threshold, sanitize_overflow=False)
-    dropped = (low_dropped >> 16) | (high_dropped & 0xFFFF0000)
-    pairs = (low.to(tl.uint32) | (high.to(tl.uint32) << 16)) & (dropped ^ 0xFFFFFFFF)
-    return tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), tile.shape).to(
-        tile.dtype, bitcast=True
+    """Masks 16-bit values two at a time. The integer pipe is what limits these kernels, and this uses it twice a pair.
+
+    dp2a picks a lane and subtracts the threshold. A lane below it borrows, which sets the difference's upper half.
+    """
+    picks = tl.join(tl.full(words.shape, 0x0001, tl.uint32), tl.full(words.shape, 0x0100, tl.uint32))
+    minus = tl.broadcast_to((-threshold.to(tl.int32))[:, :, None, None, None], picks.shape)
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 first, second;
+        dp2a.lo.u32.u32 first, $2, $4, $6;
+        dp2a.lo.u32.u32 second, $3, $5, $7;
+        prmt.b32 first, first, second, 0x7632;
+        lop3.b32 $0, $1, first, 0, 0x30;
+        }""",
+        "=r,r,r,r,r,r,r,r",
+        [
+            tile,
+            tl.reshape(tl.join(words, words), tile.shape),
+            tl.reshape(picks, tile.shape),
+            tl.reshape(minus, tile.shape),
+        ],
+        tile.dtype,
+        is_pure=True,
+        pack=2,
     )
 
 
@@ -98,9 +114,29 @@ def drop_tile(tile: tl.tensor, mask: tl.tuple, rows: tl.tensor, step: tl.tensor,
             blocks = position(rows[:, None] + eighths * 8, mask[2]) >> 3
         w0, w1, w2, w3, threshold = _draw(mask, blocks)
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))  # the last join is the fastest axis
-        if tile.dtype.primitive_bitwidth == 16:
-            tile = _drop_pairs(tile, words, threshold[:, :, None, None])
+        if tile.dtype.primitive_bitwidth == 16 and _HAS_ASSEMBLY:
+            tile = _drop_pairs(tile, words, threshold)
         else:
             keep = tl.join(words & 0xFFFF, words >> 16) >= threshold[:, :, None, None, None]
             tile = tl.where(tl.reshape(keep, tile.shape), tile, 0)
     return tile
+
+
+@triton.jit
+def drop_both(
+    loaded: tl.tensor, product: tl.tensor, mask: tl.tuple, rows: tl.tensor, GROUPING: tl.constexpr
+) -> tl.tuple:
+    """`drop_tile` for a tile from memory and one from the tensor cores, whose elements lie in other threads."""
+    if loaded.dtype.primitive_bitwidth == 16 and product.dtype.primitive_bitwidth == 16 and _HAS_ASSEMBLY:
+        # Tied to `loaded`, the flags are drawn in its layout, and they change threads at 2 bytes each.
+        ones = tl.inline_asm_elementwise("mov.b32 $0, -1;", "=r,r", [loaded], tl.int16, is_pure=True, pack=2)
+        flags = drop_tile(ones, mask, rows, 1, GROUPING)
+        loaded, product = _and(loaded, flags), _and(product, flags)
+    else:
+        loaded, product = drop_tile(loaded, mask, rows, 1, GROUPING), drop_tile(product, mask, rows, 1, GROUPING)
+    return loaded, product
+
+
+@triton.jit
+def _and(tile: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [tile, flags], tile.dtype, is_pure=True, pack=2)

@@ -72,6 +72,12 @@ def store_dropped(
 
 
 @triton.jit
+def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """For a bias's gradient: wider than the terms, because torch's own sum rounds very little."""
+    return tl.zeros((ROWS, COLUMNS), tl.float64 if dtype == tl.float32 else tl.float32)
+
+
+@triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
     rounded = (x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)

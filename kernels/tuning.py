@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
-import triton.testing
+from torch import Tensor
 
+from fastdrop.kernels.mask import SCATTERED
+
+_SCATTERED = SCATTERED.value
 Result = TypeVar("Result")
+Loaded = tuple[Tensor, Tensor | None, Tensor]  # what the loop reads: an operand, a saved tensor beside it, the other
 
 
 def cdiv(a: int, b: int) -> int:
@@ -24,64 +28,110 @@ class Tile(NamedTuple):
     other: int
     warps: int
     stages: int
+    waves: int = 4  # the programs for each multiprocessor that a split sum aims at
 
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         blocks = {"BLOCK_M": self.rows, "BLOCK_C": self.columns, "BLOCK_N": self.other}
         return {**blocks, "num_warps": self.warps, "num_stages": self.stages}
 
 
-# For 16-bit operands, by where the mask is. Each fits the 99 KiB of shared memory that the smallest chips have.
+# By where the mask is. A narrow product's `other` is cut to its third dimension.
 _NARROW = {
-    "input": ((64, 128, 4, 3), (64, 64, 4, 4), (128, 64, 4, 3)),
-    "transposed": ((64, 128, 4, 3), (64, 64, 4, 4), (128, 64, 4, 3)),
-    "output": ((64, 128, 4, 1), (64, 64, 4, 1), (128, 64, 4, 1)),
+    "input": (Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
+    "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
+    "output": (Tile(64, 128, 64, 4, 1), Tile(64, 64, 64, 4, 1)),
+    "both": (Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3, 2), Tile(64, 128, 64, 8, 3, 1)),
+    "window": (Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
 _WIDE = {
     "input": (Tile(128, 64, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
     "transposed": (Tile(64, 128, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
     "output": (Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3)),
+    "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
+    "unmasked": (Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
+    "unmasked_transposed": (Tile(64, 256, 128, 8, 3), Tile(64, 128, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
 }
 
 
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
+
+
 @cache
-def tiles(role: str, other: int, itemsize: int) -> tuple[Tile, ...]:
-    """The candidates, best guess first. `other` is the third dimension, and `itemsize` the widest operand's."""
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(2, 227 * 1024)  # the interpreter gets every tile
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def _shared_bytes(role: str, tile: Tile, has_saved: bool) -> int:
+    """At most: each stage's 16-bit operands, and a masked one again on its way to the tensor cores."""
+    site = tile.rows * tile.columns
+    if role in ("output", "window", "unmasked"):
+        return 2 * tile.stages * tile.other * (tile.rows + tile.columns)
+    if role == "both":
+        return 2 * (tile.stages * (site + tile.rows * tile.other) + 2 * site + tile.other * tile.columns)
+    partner = tile.other * (tile.columns if role == "input" else tile.rows)
+    return 2 * (tile.stages * (site * (1 + has_saved) + partner) + site)
+
+
+@cache
+def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip) -> tuple[Tile, ...]:
+    """The candidates, best guess first. `other` is the product's third dimension."""
     width = max(16, triton.next_power_of_2(other))
-    if itemsize > 2:
-        return (Tile(64, 64, min(width, 32 if role == "output" else 64), 4, 2),)
-    if width > 64:
-        return _WIDE[role]
-    return tuple(Tile(rows, columns, width, warps, stages) for rows, columns, warps, stages in _NARROW[role])
+    if slow:  # with a Philox call or a row of multiplies unrolled for each element, a large tile takes ages to compile
+        return (Tile(32, 32, width if role == "both" else min(width, 32), 4, 2),)
+    table = _NARROW if width <= 64 and role in _NARROW else _WIDE
+    candidates = (tile._replace(other=min(tile.other, width)) for tile in table[role])
+    return tuple(tile for tile in candidates if _shared_bytes(role, tile, has_saved) <= chip.shared_bytes)
 
 
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
-def split(length: int, step: int, tiles: int, device: torch.device) -> tuple[int, int]:
-    """(parts, length of each) for a sum whose few output tiles would leave most of the GPU idle."""
+def split(length: int, step: int, programs: int, tile: Tile, device: torch.device) -> tuple[int, int]:
+    """(parts, length of each) for a sum whose few programs would leave most of the GPU idle."""
     steps = cdiv(length, step)
-    parts = max(1, min(4 * _multiprocessors(device) // tiles, steps // 4))
+    parts = max(1, min(tile.waves * chip(device).multiprocessors // programs, steps // 4))
     each = cdiv(steps, parts)
     return cdiv(steps, each), each * step
+
+
+def tuned(
+    role: str, constants: dict[str, Any], sizes: tuple[int, int, int], loaded: Loaded, run: Callable[[Tile], Result]
+) -> Result:
+    """run(tile) with the best tile. `sizes` are the rows, the dropped tensor's columns and the third dimension."""
+    (rows, columns, other), (first, saved, second) = sizes, loaded
+    slow = constants["GROUPING"] == _SCATTERED or first.itemsize > 2 or second.itemsize > 2
+    candidates = tiles(role, other, slow, saved is not None, chip(first.device))
+    # A timing holds for any p, and for any number of rows within a factor of two.
+    case = candidates, role, rows.bit_length(), columns, other, constants["ACTIVATION"], constants.get("TAPS_W")
+    return fastest(case, candidates, run, first.device)
 
 
 _best: dict[Hashable, Tile] = {}
 
 
-def tuned(key: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], device: torch.device) -> Result:
-    """run(tile) with the fastest tile for this key, which is timed once. `run` must not change its inputs."""
+def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], device: torch.device) -> Result:
+    """Times the candidates once for each case. `run` must not change its inputs."""
     # Timing waits for the GPU, which a capture forbids, and its outcome sets the order of the sums.
     if len(candidates) == 1 or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return run(candidates[0])
-    if key not in _best:
+    if (tile := _best.get(case)) is None:
         if torch.cuda.is_current_stream_capturing():
             return run(candidates[0])
         with torch.cuda.device(device):
-            _best[key] = min(candidates, key=lambda tile: _time(lambda: run(tile)))
-    return run(_best[key])
+            tile = _best[case] = min(candidates, key=lambda tile: _microseconds(lambda: run(tile)))
+    return run(tile)
 
 
-def _time(call: Callable[[], object]) -> float:
-    return triton.testing.do_bench(call, warmup=1, rep=5, return_mode="median")
+def _microseconds(call: Callable[[], object]) -> float:
+    """The GPU is kept busy while the calls are queued, or this would time the host."""
+    call()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(5_000_000)
+    start.record()
+    for _ in range(4):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 250

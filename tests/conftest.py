@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 import fastdrop
 from fastdrop import _C, _native
-from fastdrop.kernels import tuning
+from fastdrop.kernels import launch, tuning
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -91,9 +91,36 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=range(3))
+def each_tile(request, monkeypatch):
+    def pinned(key, candidates, run, device):
+        assert len(candidates) <= 3
+        return run(candidates[request.param % len(candidates)])
+
+    monkeypatch.setattr(tuning, "fastest", pinned)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """(kernel name, grid, arguments by name) of each Triton launch."""
+    seen, original = [], launch.launch
+
+    def spy(function, grid, *arguments, **named):
+        seen.append((function.fn.__name__, grid, dict(zip(function.arg_names, arguments, strict=False)) | named))
+        original(function, grid, *arguments, **named)
+
+    monkeypatch.setattr(launch, "launch", spy)
+    return seen
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch, request):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if "autotune" not in request.keywords:  # timing compiles every tile; the tile tests cover each of them
-        monkeypatch.setattr(tuning, "tuned", lambda key, candidates, run, device: run(candidates[0]))
+        monkeypatch.setattr(tuning, "fastest", lambda key, candidates, run, device: run(candidates[0]))

@@ -1,5 +1,7 @@
 """Each op as stock torch calls around a given mask, and the comparison against it in float64."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -7,6 +9,8 @@ import fastdrop
 from fastdrop import functional
 
 OPS = ["dropout", "dropout_linear", "linear_dropout", "dropout_conv", "conv_dropout"]
+NORM = "dropout_add_layer_norm"
+EVERY_OP = [*OPS, NORM]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 ACTIVATIONS = {
     None: lambda x: x,
@@ -19,6 +23,9 @@ ACTIVATIONS = {
 
 def operands(op, device="cpu", dtype=torch.float32, width=24, outputs=16, rows=(3, 5), residual=True):
     """Distinct random values for each tensor that the op takes."""
+    if op == NORM:
+        shapes = {"x": (*rows, width), "residual": (*rows, width), "weight": (width,), "bias": (width,)}
+        return {name: torch.randn(shape).to(device, dtype).requires_grad_() for name, shape in shapes.items()}
     conv = "conv" in op
     shapes = {"x": (rows[0], width, rows[1], 4) if conv else (*rows, width)}
     if op != "dropout":
@@ -31,14 +38,42 @@ def operands(op, device="cpu", dtype=torch.float32, width=24, outputs=16, rows=(
     return {name: tensor.to(device, dtype).requires_grad_() for name, tensor in tensors.items()}
 
 
+def images(device, dtype, shape, outputs, taps, channels_last=False):
+    """A convolution's operands."""
+    x, weight = torch.randn(shape), torch.randn(outputs, shape[1], *taps)
+    layout = {"memory_format": torch.channels_last} if channels_last else {}
+    tensors = {
+        "x": x.to(**layout),
+        "weight": (weight / weight[0].numel() ** 0.5).to(**layout),
+        "bias": torch.randn(outputs),
+    }
+    return {name: tensor.to(device, dtype).requires_grad_() for name, tensor in tensors.items()}
+
+
+def call(op, tensors, **options):
+    """fastdrop's op. A norm is over the last dimension unless the options say otherwise."""
+    if op == NORM:
+        assert not options.pop("shared_dims", None) and not options.pop("activation", None)
+        options.setdefault("normalized_shape", tensors["x"].shape[-1])
+    return getattr(functional, op)(**tensors, **options)
+
+
+@functools.cache  # building one is a random op, which vmap refuses
+def _conv_layer(shape, groups=1, **geometry):
+    conv = getattr(torch.nn, f"Conv{len(shape) - 2}d")
+    return conv(shape[1] * groups, shape[0], shape[2:], groups=groups, device="meta", **geometry)
+
+
 def stock(op, drop, x, weight=None, bias=None, residual=None, activation=None, compute_dtype=None, **geometry):
+    if op == NORM:
+        return F.layer_norm(
+            drop(x) + residual, **{"normalized_shape": x.shape[-1:], **geometry}, weight=weight, bias=bias
+        )
+
     def product(x):
         if "linear" in op:
             return F.linear(x.to(weight.dtype) if compute_dtype else x, weight, bias)
-        groups = geometry.get("groups", 1)
-        conv = getattr(torch.nn, f"Conv{weight.dim() - 2}d")
-        layer = conv(weight.shape[1] * groups, weight.shape[0], weight.shape[2:], device="meta", **geometry)
-        return layer._conv_forward(x, weight, bias)
+        return _conv_layer(weight.shape, **geometry)._conv_forward(x, weight, bias)
 
     x = product(x) if op.endswith("_dropout") else x
     x = drop(ACTIVATIONS[activation](x))
@@ -89,7 +124,7 @@ def check(op, tensors, p=0.3, shared_dims=(), grad=None, wrap=lambda f: f, **opt
     drop = Masked(p, key, shared_dims)
 
     def ours(**tensors):
-        return getattr(functional, op)(**tensors, p=p, key=key, shared_dims=shared_dims, **options)
+        return call(op, tensors, p=p, key=key, shared_dims=shared_dims, **options)
 
     def theirs(**tensors):
         return stock(op, drop, **tensors, **options)

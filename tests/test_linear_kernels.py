@@ -1,13 +1,11 @@
-"""The Triton GEMMs that make the mask themselves: every tile, every split and every mix with streaming."""
-
-import itertools
+"""The Triton GEMMs that make the mask themselves: every tile and every split."""
 
 import pytest
 import torch
 from oracle import check, operands
 
 import fastdrop
-from fastdrop import _rule, functional
+from fastdrop import functional
 from fastdrop.kernels import launch, tuning
 
 ops = pytest.mark.parametrize("op", ["dropout_linear", "linear_dropout"])
@@ -19,34 +17,13 @@ def around(op, device, dtype, rows, columns, other):
     return operands(op, device, dtype, width, outputs, (rows,))
 
 
-@pytest.fixture(params=range(3))
-def each_tile(request, monkeypatch):
-    def pinned(key, candidates, run, device):
-        assert len(candidates) <= 3
-        return run(candidates[request.param % len(candidates)])
-
-    monkeypatch.setattr(tuning, "tuned", pinned)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """(kernel name, grid, arguments by name) of each Triton launch."""
-    seen, original = [], launch.launch
-
-    def spy(function, grid, *arguments, **named):
-        seen.append((function.fn.__name__, grid, dict(zip(function.arg_names, arguments, strict=False)) | named))
-        original(function, grid, *arguments, **named)
-
-    monkeypatch.setattr(launch, "launch", spy)
-    return seen
-
-
 @ops
 @pytest.mark.parametrize(("columns", "other"), [(136, 5), (131, 32), (144, 48), (136, 200)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_every_tile(triton_target, each_tile, launches, op, columns, other, dtype):
     check(op, around(op, triton_target.device, dtype, 133, columns, other), activation="gelu" if other > 32 else None)
-    assert len(launches) == 3 and all(name.startswith("masked") for name, _, _ in launches)
+    backward = ["both"] if op == "dropout_linear" and other <= 64 else ["masked"] * 2
+    assert [name.split("_")[0] for name, _, _ in launches] == ["masked", *backward]
 
 
 @ops
@@ -71,15 +48,19 @@ def test_all_three_products_use_the_references_mask(triton_target, each_tile, op
 @pytest.mark.parametrize(("rows", "columns"), [(2100, 16), (9, 2104)])
 def test_a_long_sum_is_split(triton_target, launches, op, rows, columns):
     check(op, around(op, triton_target.device, torch.float16, rows, columns, 8))
-    assert any(named["out_ptr"].dtype == torch.float32 for name, _, named in launches if name == "masked_input_kernel")
+    assert any(
+        named["out_ptr"].dim() == 3 and len(named["out_ptr"]) > 1 for _, _, named in launches if "out_ptr" in named
+    )
 
 
-@ops
-@pytest.mark.parametrize("plan", list(itertools.product([False, True], repeat=3)), ids=str)
-@pytest.mark.parametrize("activation", [None, "relu"])
-def test_any_mix_of_inside_and_streaming(triton_target, monkeypatch, op, plan, activation):
-    monkeypatch.setattr(_rule, "INSIDE", _rule.Plan(*plan))
-    check(op, operands(op, triton_target.device), activation=activation)
+@pytest.mark.parametrize("wanted", ["x", "weight"])
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_one_gradient_of_a_narrow_layer(triton_target, each_tile, launches, wanted, activation):
+    tensors = around("dropout_linear", triton_target.device, torch.float16, 133, 144, 16)
+    check(
+        "dropout_linear", {k: t.detach().requires_grad_(k == wanted) for k, t in tensors.items()}, activation=activation
+    )
+    assert [name[:6] for name, _, _ in launches] == ["masked"] * 2
 
 
 @ops
@@ -98,7 +79,7 @@ class TestOnGpu:
         tuning._best.clear()
         for _ in range(2):
             check(op, around(op, "cuda", torch.bfloat16, 3000, 1024, 16))
-        assert len(tuning._best) == 3
+        assert len(tuning._best) == (2 if op == "dropout_linear" else 3)
 
     @ops
     def test_new_rows_and_new_p_compile_nothing(self, triton_target, op, monkeypatch):

@@ -64,6 +64,13 @@ def test_many_tiles_and_threads(target, shared_dims, dtype):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("plane", [7, 11, 22, 49, 196, 1031])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_decision_for_each_plane(target, plane, dtype):
+    tensors = operands("dropout", target.device, dtype, plane, rows=(3, 5000 // plane), residual=False)
+    check("dropout", tensors, 0.5, (2,))
+
+
 @pytest.mark.parametrize("op", ["dropout", "linear_dropout"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("wide", [torch.float32, torch.float64], ids=str)

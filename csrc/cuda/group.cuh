@@ -10,6 +10,8 @@
 
 namespace fastdrop::cuda {
 
+constexpr int kWarp = 32;
+
 template <class T>
 struct alignas(16) Group {
   T values[kBlock];
@@ -40,7 +42,7 @@ FD_INLINE void copy(Group<T>& to, const Group<T>& from) {
 #endif
 }
 
-// `whole` promises an aligned group inside the tensor.
+// `whole` promises that the groups of the whole warp are aligned and inside the tensor.
 template <class T>
 FD_INLINE Group<T> load(const void* base, uint64_t offset, uint64_t size, bool whole) {
   const T* from = static_cast<const T*>(base) + offset;
@@ -54,10 +56,32 @@ FD_INLINE Group<T> load(const void* base, uint64_t offset, uint64_t size, bool w
   return group;
 }
 
+// A whole warp calls this together, on neighbouring groups. Each even lane is `inside` if the next one is.
+template <class T>
+FD_INLINE void store_in_step(Group<T>* to, const Group<T>& group, bool inside) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    // Two lanes trade halves, so that each store fills 32-byte sectors instead of half of twice as many.
+    const int odd = threadIdx.x % 2;
+    Group<T> traded;
+    FD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const T received = __shfl_xor_sync(~0u, odd ? group.values[i] : group.values[i + 4], 1);
+      traded.values[i] = odd ? received : group.values[i];
+      traded.values[i + 4] = odd ? group.values[i + 4] : received;
+    }
+    uint4* halves = reinterpret_cast<uint4*>(to) - odd;
+    if (inside) halves[0] = reinterpret_cast<uint4*>(&traded)[0], halves[2] = reinterpret_cast<uint4*>(&traded)[1];
+    return;
+  }
+#endif
+  if (inside) copy(*to, group);
+}
+
 template <class T>
 FD_INLINE void store(void* base, uint64_t offset, uint64_t size, bool whole, const Group<T>& group) {
   T* to = static_cast<T*>(base) + offset;
-  if (whole) return copy(*reinterpret_cast<Group<T>*>(to), group);
+  if (whole) return store_in_step(reinterpret_cast<Group<T>*>(to), group, true);
   FD_UNROLL
   for (int i = 0; i < kBlock; ++i) {
     if (offset + i < size) to[i] = group.values[i];

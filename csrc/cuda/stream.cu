@@ -21,7 +21,7 @@ void with_body(const Job& job, Launch launch) {
   const void* const pointers[] = {job.x, job.bias, job.residual, job.grad, job.out, job.grad_x};
   bool aligned = true;
   for (const void* pointer : pointers) aligned &= reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
-  const bool plain = aligned && plan.size % kBlock == 0 && plan.size < (uint64_t(1) << 32) && plan.elementwise() &&
+  const bool plain = aligned && plan.size % (2 * kBlock) == 0 && plan.size < (uint64_t(1) << 32) && plan.elementwise() &&
                      !job.bias && !job.residual && plan.activation == Activation::none;
   const auto over_grid = [&](auto body) { launch(body, (plan.size + body.kTile - 1) / body.kTile, aligned); };
   with_types<__half, __nv_bfloat16>(plan, [&](auto in, auto out) {

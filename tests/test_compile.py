@@ -1,0 +1,166 @@
+"""torch.compile: no graph break, and backward always uses forward's mask."""
+
+import contextlib
+
+import pytest
+import torch
+import torch._functorch.config
+from oracle import EVERY_OP, OPS, call, check, operands
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fastdrop
+from fastdrop import _rule, functional
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.mark.parametrize("op", EVERY_OP)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_matches_oracle(kernels, op, dynamic):
+    options = {"activation": "gelu"} if op in OPS else {}
+    backend = "aot_eager" if kernels.interpreted else "inductor"
+    wrap = lambda f: torch.compile(f, fullgraph=True, dynamic=dynamic, backend=backend)  # noqa: E731
+    check(op, operands(op, kernels.device), wrap=wrap, **options)
+
+
+@pytest.mark.parametrize("op", ["dropout", "dropout_conv", "conv_dropout"])
+@pytest.mark.parametrize("shared_dims", [(), (2, 3)], ids=str)
+def test_channels_last(device, op, shared_dims):
+    tensors = operands("dropout_conv", device)
+    tensors["x"] = tensors["x"].detach().to(memory_format=torch.channels_last).requires_grad_()
+    tensors = {"x": tensors["x"]} if op == "dropout" else tensors
+    check(op, tensors, shared_dims=shared_dims, wrap=lambda f: torch.compile(f, fullgraph=True))
+
+
+def network():
+    return fastdrop.Sequential(
+        fastdrop.DropoutConv1d(4, 8, 3, padding=1, p=0.2, channelwise=True),
+        fastdrop.ConvDropout1d(8, 6, 1, p=0.2),
+        fastdrop.Dropout1d(0.1),
+        nn.Flatten(),
+        fastdrop.DropoutLinear(30, 16, p=0.1),
+        nn.GELU(),
+        nn.Dropout(0.3),
+        nn.Linear(16, 16),
+        fastdrop.LinearDropout(16, 3, p=0.1),
+        fastdrop.Dropout(0.1, inplace=True),
+    )
+
+
+def test_modules_compile_once_for_all_batch_sizes(device):
+    """This backend runs eager's ops, so the same seed gives the same masks."""
+    model, counter = network().to(device), CompileCounter()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for batch in (3, 7, 10):
+        x, results = torch.randn(batch, 4, 5, device=device), []
+        for run in (compiled, model):
+            torch.manual_seed(batch)
+            out = run(x)
+            results.append([out, *torch.autograd.grad(out.sin().sum(), list(model.parameters()))])
+        torch.testing.assert_close(*results)
+    assert counter.frame_count == 1
+    assert torch.equal(compiled.eval()(x), model(x))
+
+
+@pytest.mark.parametrize("op", EVERY_OP)
+@pytest.mark.parametrize("grad", [True, False])
+def test_two_calls_are_not_merged(device, op, grad):
+    difference = torch.compile(lambda t: call(op, t) - call(op, t), fullgraph=True)
+    tensors = operands(op, device)
+    with torch.set_grad_enabled(grad):
+        first, second = difference(tensors), difference(tensors)
+    assert first.any() and not torch.equal(first, second)
+
+
+def through_identity(x, w):
+    """With w the identity and x ones, the gradient of the sum is the output."""
+    hidden = functional.dropout((x @ w).abs(), 0.25)
+    hidden = functional.linear_dropout(hidden, w, p=0.25, activation="relu")
+    return functional.dropout_linear(hidden, w, p=0.25).abs()
+
+
+def assert_one_mask(function, device):
+    x, w = torch.ones(64, 128, device=device, requires_grad=True), torch.eye(128, device=device, requires_grad=True)
+    outs = [function(x, w) for _ in range(2)]
+    assert not torch.equal(*outs)
+    for out in outs:
+        grad_x, grad_w = torch.autograd.grad(out.sum(), (x, w))
+        torch.testing.assert_close(grad_x, out)
+        torch.testing.assert_close(grad_w.diagonal(), 3 * out.sum(0))
+
+
+@pytest.mark.parametrize("budget", [1, 0.5, 0.05, 0])
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_every_memory_budget(device, budget, backend, checkpointed):
+    def function(x, w):
+        return checkpoint(through_identity, x, w, use_reentrant=False) if checkpointed else through_identity(x, w)
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_one_mask(torch.compile(function, fullgraph=budget > 0, backend=backend), device)
+
+
+def test_a_full_graph_at_budget_zero_names_the_setting():
+    compiled = torch.compile(through_identity, fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=0), pytest.raises(Exception, match="activation_memory"):
+        assert_one_mask(compiled, "cpu")
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs a newer torch")
+@pytest.mark.parametrize("budget", [0.3, 0.0])
+def test_the_budget_of_a_region(budget):
+    def function(x, w):
+        with torch.autograd.graph.region_activation_memory_budget(budget):
+            return through_identity(x, w)
+
+    compiled = torch.compile(function, fullgraph=True)
+    with pytest.raises(Exception, match="activation_memory") if budget == 0 else contextlib.nullcontext():
+        assert_one_mask(compiled, "cpu")
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_checkpoint_around_and_inside_the_compiled_region(device, backend):
+    compiled = torch.compile(through_identity, fullgraph=True, backend=backend)
+    assert_one_mask(lambda x, w: checkpoint(compiled, x, w, use_reentrant=False), device)
+    inside = lambda x, w: checkpoint(through_identity, x, w, use_reentrant=False)  # noqa: E731
+    assert_one_mask(torch.compile(inside, fullgraph=True, backend=backend), device)
+
+
+def test_a_key_drawn_by_the_caller_is_drawn_once(device):
+    def function(x, w):
+        key = fastdrop.new_key(x.device)
+        return functional.dropout((x @ w).abs() @ w, key=key).abs() @ w
+
+    with torch._functorch.config.patch(activation_memory_budget=0.05):
+        assert_one_mask(torch.compile(function, fullgraph=True), device)
+
+
+def test_one_tensor_as_input_and_residual(device):
+    x = torch.ones(50, device=device, requires_grad=True)
+    out = torch.compile(lambda x: functional.dropout(x, residual=x), fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out) and set(out.tolist()) == {1, 3}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fastdrop":
+            self.calls.append((func, [a.detach() if isinstance(a, torch.Tensor) else a for a in args]))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("op", "shared_dims"), [*((op, ()) for op in EVERY_OP), ("dropout_linear", (0,))], ids=str)
+def test_opcheck(kernels, op, shared_dims, monkeypatch):
+    monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
+    options = {"activation": "gelu", "shared_dims": shared_dims} if op in OPS else {}
+    with Recorder() as recorder:
+        call(op, operands(op, kernels.device, width=8, outputs=8, rows=(2, 3)), **options).sum().backward()
+    assert len(recorder.calls) >= 2
+    for func, arguments in recorder.calls:
+        torch.library.opcheck(func, arguments)
