@@ -96,7 +96,7 @@ struct Plan {
 };
 
 // bias and residual may be null. grad and grad_x come together, and then out may be null.
-// out may be x, and grad_x may be grad.
+// out may be x or grad, and grad_x may be grad.
 struct Job {
   Plan plan;
   const int64_t* key;

@@ -5,14 +5,15 @@
 
 namespace fastdrop {
 
+// `first`, a multiple of 256, is added to each position, so that a tensor can be streamed a part at a time.
 namespace portable {
-void stream(const Job& job, int threads);
+void stream(const Job& job, int threads, uint64_t first);
 }
 namespace avx2 {
-void stream(const Job& job, int threads);
+void stream(const Job& job, int threads, uint64_t first);
 }
 namespace avx512 {
-void stream(const Job& job, int threads);
+void stream(const Job& job, int threads, uint64_t first);
 }
 
 namespace cuda {

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from fastdrop import _fused_ops, _ops, _reference
 from fastdrop._dispatch import is_plain, is_transformed
 from fastdrop._products import Product, sum_to_dim
-from fastdrop._registry import first_order_only
+from fastdrop._registry import first_order_only, is_watched
 from fastdrop._rule import NARROW
 from fastdrop._spec import Drop, dense_strides
 
@@ -22,7 +22,8 @@ Grads = tuple[Tensor | None, ...]
 
 def apply(function: Any, tensors: tuple[Tensor | None, ...], *rest: Any) -> Any:
     if not is_dynamo_compiling():
-        return function.apply(*tensors, *rest)
+        # Function.apply itself only looks for torch.func, which has been sent elsewhere.
+        return super(torch.autograd.Function, function).apply(*tensors, *rest)
     # Dynamo refuses to pass a Function one tensor twice, as `residual=x` would.
     seen = [any(tensor is earlier for earlier in tensors[:i]) for i, tensor in enumerate(tensors)]
     distinct = [t.view_as(t) if t is not None and again else t for t, again in zip(tensors, seen, strict=True)]
@@ -41,7 +42,7 @@ def _grad_x(drop: Drop, key: Tensor, grad: Tensor, x: Tensor | None, bias: Tenso
         return _reference.stream_backward(drop, key, grad, x, bias, dtype)
     if x is None or drop.activation is None:
         return _ops.stream(drop, key, grad, None, None, dtype)
-    return _ops.stream_backward(drop, key, grad, x, bias, False)[0]
+    return _ops.stream_backward(drop, key, grad, x, bias, False, False)[0]
 
 
 class Dropout(torch.autograd.Function):
@@ -123,15 +124,14 @@ class DropoutProduct(torch.autograd.Function):
         grad_x = grad_weight = None
         if ctx.method and not by_reference:
             operands = drop, ctx.method, product.geometry(), key, grad, x, weight
-            if for_x and for_weight and ctx.method == "linear" and weight.shape[0] <= NARROW:
+            if for_x and for_weight and ctx.method in ("linear", "blocked") and weight.shape[0] <= NARROW:
                 grad_x, grad_weight = _fused_ops.dropout_product_grads(*operands)
             else:
                 grad_x = _fused_ops.dropout_product_grad_input(*operands) if for_x else None
                 grad_weight = _fused_ops.dropout_product_grad_weight(*operands) if for_weight else None
         elif for_x and for_weight and not by_reference:
             grad_dropped = product.grad_input(grad, weight, x.shape, drop.strides)
-            grad_x, dropped = _ops.stream_backward(drop, key, grad_dropped, x, None, True)
-            del grad_dropped
+            grad_x, dropped = _ops.stream_backward(drop, key, grad_dropped, x, None, True, not is_watched())
             grad_weight = product.grad_weight(grad, dropped, weight)
         else:
             if for_x:

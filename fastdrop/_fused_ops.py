@@ -10,17 +10,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastdrop import _skip
+from fastdrop import _blocked, _skip
 from fastdrop._dispatch import triton_kernels
 from fastdrop._products import from_geometry, output_strides
 from fastdrop._registry import dense, dense_vector, empty, op
 from fastdrop._spec import Drop
 
 _HEAD = "(str method, int[] geometry, Tensor key"
+_ON_CPU = {"blocked": _blocked, "compact": _skip}
 
 
 def _kernel(name: str, drop: Drop, method: str, geometry: Sequence[int], key: Tensor) -> partial[None]:
-    module = _skip if method == "compact" else triton_kernels(method, key.device)
+    module = _ON_CPU.get(method) or triton_kernels(method, key.device)
     return partial(getattr(module, name), drop, from_geometry(geometry), key)
 
 

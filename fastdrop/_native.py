@@ -51,12 +51,12 @@ def _plan(drop: Drop, shape: torch.Size, in_type: torch.dtype, out_type: torch.d
 
 
 @cache
-def _launcher(device: torch.device) -> tuple[Callable[..., None], Callable[[], tuple[int, ...]]]:
+def _launcher(device: torch.device) -> tuple[Callable[..., None], Callable[[int], tuple[int, ...]]]:
     """The device's kernel, and what gives its last arguments at each call."""
     if device.type == "cpu":
-        return getattr(_C, f"stream_{instruction_set()}"), lambda: (torch.get_num_threads(),)
+        return getattr(_C, f"stream_{instruction_set()}"), lambda first: (torch.get_num_threads(), first)
     index = device.index
-    return _C.stream_cuda, lambda: (index, torch._C._cuda_getCurrentRawStream(index))
+    return _C.stream_cuda, lambda _: (index, torch._C._cuda_getCurrentRawStream(index))
 
 
 def stream(
@@ -69,8 +69,9 @@ def stream(
     out: Tensor | None,
     grad_x: Tensor | None,
     dtype: torch.dtype,
+    first: int = 0,
 ) -> None:
-    """One pass, as csrc/job.h describes it. `dtype` is that of residual, grad and out."""
+    """One pass, as csrc/job.h describes it. `dtype` is that of residual, grad and out. Only a CPU takes `first`."""
     kernel, where = _launcher(x.device)
     kernel(
         _plan(drop, x.shape, x.dtype, dtype),
@@ -81,5 +82,5 @@ def stream(
         0 if grad is None else grad.data_ptr(),
         0 if out is None else out.data_ptr(),
         0 if grad_x is None else grad_x.data_ptr(),
-        *where(),
+        *where(first),
     )

@@ -37,16 +37,19 @@ def _empty_grads(drop: Drop, grad: Tensor, x: Tensor, with_output: bool) -> list
 
 
 @op(
-    "(Tensor key, Tensor grad, Tensor x, Tensor? bias, bool with_output) -> Tensor[]",
-    lambda drop, key, grad, x, bias, with_output: _empty_grads(drop, grad, x, with_output),
+    "(Tensor key, Tensor grad, Tensor x, Tensor? bias, bool with_output, bool reuse) -> Tensor[]",
+    lambda drop, key, grad, x, bias, with_output, reuse: _empty_grads(drop, grad, x, with_output),
 )
 def stream_backward(
-    drop: Drop, key: Tensor, grad: Tensor, x: Tensor, bias: Tensor | None, with_output: bool
+    drop: Drop, key: Tensor, grad: Tensor, x: Tensor, bias: Tensor | None, with_output: bool, reuse: bool
 ) -> list[Tensor]:
-    """[x's gradient], and forward's output after it if asked: one pass reads x and draws the mask for both."""
-    results = _empty_grads(drop, grad, x, with_output)
+    """[x's gradient], and forward's output after it if asked: one pass reads x and draws the mask for both.
+
+    With `reuse`, which a watched call must not ask for, the output overwrites `grad`.
+    """
+    x, grad = dense(x, drop.strides, x.dtype), dense(grad, drop.strides, grad.dtype)
+    results = [empty(drop, x, x.dtype), grad] if reuse else _empty_grads(drop, grad, x, with_output)
     if x.numel():
-        x, grad = dense(x, drop.strides, x.dtype), dense(grad, drop.strides, grad.dtype)
         out = results[1] if with_output else None
         kernels = streamer(drop.backend, x.device)
         kernels.stream(drop, key, x, dense_vector(bias, x.dtype), None, grad, out, results[0], grad.dtype)

@@ -14,6 +14,7 @@ from fastdrop._products import Conv, Linear, Product
 from fastdrop._spec import Drop
 
 NARROW = 64  # the most features on the other side of a Linear for which one tile spans them all
+BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
 WIDEST_NORM = 8192  # a row must fit in registers
 
 
@@ -39,17 +40,23 @@ def _inside(backend: str, product: Product, dtype: torch.dtype, rows: int, colum
 
 def _skipping_pays(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> bool:
     """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
-    pixels, outputs = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.numel() // weight.shape[1]
+    pixels, channels = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.shape[1]
+    outputs = weight.numel() // channels
     if x.is_cuda:
         return False
-    return drop.p >= 0.4 and pixels >= 512 and outputs >= 1024 and pixels * weight.numel() >= 2**28
+    if isinstance(product, Conv):  # sample by sample, torch's convolution loses much of its speed
+        return drop.p >= 0.5 and pixels // math.prod(product.stride) >= 1024 and outputs >= 2048 and channels >= 256
+    return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
 
 
 def before(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> str:
     """For a dropout on the product's input."""
     skippable = bool(drop.shared_dims) and product.drops_whole_channels(x, drop.shared_dims)
-    if skippable and x.is_cpu and drop.backend != "triton":
-        return "compact" if x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, product, x, weight) else ""
+    if x.is_cpu and drop.backend != "triton":
+        if skippable and x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, product, x, weight):
+            return "compact"
+        narrow = isinstance(product, Linear) and 0 < weight.shape[0] <= NARROW and not drop.shared_dims
+        return "blocked" if narrow and x.numel() >= BLOCKED_FROM and x.is_contiguous() else ""
     if not _has_kernels(drop.backend, product, x, weight, weight.dtype):
         return ""
     if skippable and (drop.backend == "triton" or _skipping_pays(drop, product, x, weight)):

@@ -62,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _enter(target, monkeypatch):
     if target.build:
-        where = tuple if target.build == "cuda_on_host" else lambda: (torch.get_num_threads(),)
+        where = (lambda _: ()) if target.build == "cuda_on_host" else lambda first: (torch.get_num_threads(), first)
         monkeypatch.setattr(_native, "_launcher", lambda device: (getattr(_C, f"stream_{target.build}"), where))
     with fastdrop.use_backend(target.backend):
         yield target

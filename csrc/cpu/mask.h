@@ -85,7 +85,7 @@ FD_INLINE void gather(const Broadcast& broadcast, uint64_t offset, uint64_t coun
 // One thread's view of a plan's mask.
 class Mask {
  public:
-  Mask(const Plan& plan, int64_t key) : plan_(plan), key_(split_key(key)) {}
+  Mask(const Plan& plan, int64_t key, uint64_t origin) : plan_(plan), key_(split_key(key)), origin_(origin) {}
 
   // The flags of `count` <= kChunk elements from `offset`. They last until the next call.
   FD_INLINE const int16_t* flags(uint64_t offset, uint64_t count) {
@@ -105,13 +105,14 @@ class Mask {
   __attribute__((noinline)) const int16_t* window(uint64_t first) {
     const int slot = plan_.elementwise() ? 0 : first / kChunk % kWindows;
     int16_t* flags = windows_ + slot * kChunk;
-    if (ends_[slot] != first + kChunk) draw_chunk(key_, plan_.threshold, first, flags);
+    if (ends_[slot] != first + kChunk) draw_chunk(key_, plan_.threshold, origin_ + first, flags);
     ends_[slot] = first + kChunk;
     return flags;
   }
 
   const Plan& plan_;
   const Key key_;
+  const uint64_t origin_;
   uint64_t ends_[kWindows] = {};
   alignas(64) int16_t windows_[kWindows * kChunk + kLanes<int16_t>];
   alignas(64) int16_t gathered_[kChunk + kLanes<int16_t>];

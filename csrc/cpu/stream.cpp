@@ -79,7 +79,7 @@ struct WideBias {
 };
 
 template <class In, class Out>
-void run(const Job& job, int threads) {
+void run(const Job& job, int threads, uint64_t first) {
   using T = Accumulator<In>;
   const Plan& plan = job.plan;
   const Operands<In, Out> at{static_cast<const In*>(job.x), static_cast<const Out*>(job.residual),
@@ -90,7 +90,7 @@ void run(const Job& job, int threads) {
                   [&](auto tag) { kernel = job.grad ? apply<In, Out, tag.value, true> : apply<In, Out, tag.value, false>; });
 
   const auto work = [&](uint64_t first_chunk, uint64_t end_chunk) {
-    Mask mask(plan, *job.key);
+    Mask mask(plan, *job.key, first);
     alignas(64) T bias_chunk[kChunk + kLanes<T>];
     T* const bias = job.bias ? bias_chunk : nullptr;
     for (uint64_t offset = first_chunk * kChunk; offset < end_chunk * kChunk; offset += kChunk) {
@@ -119,8 +119,8 @@ void run(const Job& job, int threads) {
 
 }  // namespace
 
-void FD_ISA::stream(const Job& job, int threads) {
-  with_types<Half, BFloat>(job.plan, [&](auto in, auto out) { run<decltype(in), decltype(out)>(job, threads); });
+void FD_ISA::stream(const Job& job, int threads, uint64_t first) {
+  with_types<Half, BFloat>(job.plan, [&](auto in, auto out) { run<decltype(in), decltype(out)>(job, threads, first); });
 }
 
 }  // namespace fastdrop

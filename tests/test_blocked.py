@@ -1,0 +1,32 @@
+"""A narrow Linear on a CPU, a block of rows at a time."""
+
+import pytest
+import torch
+from oracle import DTYPES, check, operands
+
+from fastdrop import _blocked, _native, _rule
+
+
+@pytest.fixture(autouse=True)
+def _several_blocks(monkeypatch):
+    firsts, stream = set(), _native.stream
+    monkeypatch.setattr(_rule, "BLOCKED_FROM", 1)
+    monkeypatch.setattr(_blocked, "BLOCK", 1000)
+    monkeypatch.setattr(_native, "stream", lambda *arguments: firsts.add(arguments[9]) or stream(*arguments))
+    yield
+    assert len(firsts) > 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 7, 24, 256])
+def test_matches_oracle(dtype, width):
+    check("dropout_linear", operands("dropout_linear", "cpu", dtype, width, 3, (3, 700)))
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("wanted", [{"x"}, {"weight"}, {"x", "weight"}], ids=str)
+def test_each_gradient_with_a_cast_and_no_bias(activation, wanted):
+    tensors = operands("dropout_linear", rows=(300,))
+    tensors = {"x": tensors["x"].bfloat16(), "weight": tensors["weight"]}
+    tensors = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
+    check("dropout_linear", tensors, activation=activation, compute_dtype=torch.float32)
