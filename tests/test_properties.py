@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import ACTIVATIONS, DTYPES, check
+from oracle import ACTIVATIONS, DTYPES, check, operands
 
 
 @given(st.data())
@@ -17,6 +17,20 @@ def test_any_shape_order_and_sharing(target, data):
     x = x[..., :: data.draw(st.integers(1, 2))] if shape else x
     p, activation = data.draw(st.floats(0.01, 0.95)), data.draw(st.sampled_from(list(ACTIVATIONS)))
     check("dropout", {"x": x.requires_grad_()}, p, dims, activation=activation)
+
+
+@pytest.mark.parametrize("op", ["dropout_linear", "linear_dropout"])
+@given(st.data())
+def test_any_linear(kernels, op, data):
+    rows = data.draw(st.lists(st.integers(1, 9), max_size=3))
+    width, outputs = data.draw(st.tuples(*[st.sampled_from([1, 5, 16, 40])] * 2))
+    dims = [dim for dim in range(len(rows) + 1) if data.draw(st.booleans())]
+    torch.manual_seed(0)
+    tensors = operands(op, kernels.device, data.draw(st.sampled_from(DTYPES[1:])), width, outputs, rows)
+    for name, tensor in tensors.items():
+        if tensor.dim() > 1 and data.draw(st.booleans()):
+            tensors[name] = tensor.detach().mT.contiguous().mT.requires_grad_()
+    check(op, tensors, data.draw(st.floats(0.01, 0.95)), dims, activation=data.draw(st.sampled_from(list(ACTIVATIONS))))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

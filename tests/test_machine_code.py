@@ -1,0 +1,56 @@
+"""What the GPU kernels compile to. It needs no GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.kernel_report import SHARED_BYTES
+from fastdrop import _native
+
+
+def report(arguments):
+    """From another process, because this one may have Triton interpreting."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "benchmarks.kernel_report", "--json", *arguments.split()]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def products(rows):
+    return [row for row in rows if row["function"].startswith(("masked", "both", "conv"))]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_cuda_kernels_are_built_and_lean():
+    assert _native.has_cuda()
+    rows = {row["kernel"]: row for row in report("--families")}
+    assert len(rows) == 3 and all(row["wide_loads"] and not row["spilled_bytes"] for row in rows.values())
+    assert rows["cuda plain"]["per_element"] <= 16
+
+
+@pytest.mark.parametrize("family", ["linear", "conv", "skip"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_products_on_sm_90(family, dtype):
+    rows = products(report(f"--families {family} --dtype {dtype} --others 16 32 64 1024"))
+    assert rows
+    for row in rows:
+        assert row["tensor_cores"] and row["wide_loads"] and not row["spilled_bytes"], row
+        assert row["shared_bytes"] <= SHARED_BYTES[90], row
+
+
+@pytest.mark.parametrize("dtype", ["float32", "tf32"])
+def test_only_tf32_puts_fp32_on_tensor_cores(dtype):
+    rows = products(report(f"--dtype {dtype} --others 16 1024 --activation silu"))
+    assert {row["tensor_cores"] for row in rows} == {dtype == "tf32"}
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90, 100])
+@pytest.mark.parametrize("activation", ["", "--activation relu"])
+def test_the_largest_tiles_fit_in_shared_memory(arch, activation):
+    rows = report(f"--arch {arch} --others 64 1024 {activation}")
+    assert products(rows) and [row for row in rows if row["shared_bytes"] > SHARED_BYTES[arch]] == []
