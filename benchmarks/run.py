@@ -20,18 +20,11 @@ from typing import Any
 import torch
 
 from benchmarks import measure, report
-from benchmarks.cases import ACTIVATIONS, CASES, OPS, Case, Setup, Step, set_up
+from benchmarks.cases import ACTIVATIONS, CASES, OPS, Case
+from benchmarks.contenders import Setup, set_up, training_step
 from benchmarks.models import MODELS
 
 Row = dict[str, object]
-
-
-def _training_step(step: Step, setup: Setup) -> measure.Call:
-    grad, leaves = (
-        torch.randn_like(step(*setup.inputs)),
-        [t for t in setup.inputs + setup.parameters if t.requires_grad],
-    )
-    return lambda: torch.autograd.grad(step(*setup.inputs), leaves, grad)
 
 
 def _hardware(device: str) -> str:
@@ -43,7 +36,7 @@ def _hardware(device: str) -> str:
 
 def _prepare(case: Case, device: str) -> tuple[Setup, dict[str, measure.Call]]:
     setup = set_up(case, device)
-    calls = {name: _training_step(step, setup) for name, step in setup.steps.items()}
+    calls = {name: training_step(step, setup) for name, step in setup.steps.items()}
     for call in calls.values():
         call()
     return setup, calls
@@ -117,6 +110,7 @@ def parse() -> argparse.Namespace:
     own.add_argument("--shared-dims", type=int, nargs="+")
     own.add_argument("--taps", type=int, help="side of the convolution's filter")
     own.add_argument("--channels-last", action="store_true")
+    own.add_argument("--transposed", action="store_true")
     own.add_argument("--dtype", choices=["float16", "bfloat16", "float32", "float64"])
     options = parser.parse_args()
     if bool(options.op) != bool(options.shape):
