@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
+from torch.nn.modules.conv import _ConvNd
 
 from fastdrop import functional
 from fastdrop.dropouts import TWINS, shared_dims_of
@@ -17,6 +18,27 @@ PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU)
 # Other libraries' linear layers with an [inputs, outputs] weight. Conversion adds one after checking its forward.
 TRANSPOSED: list[type] = []
+
+
+def _unpatched(cls: type, name: str) -> object:
+    """The method, unless it was put there from another file."""
+    method = getattr(cls, name)
+    return method if getattr(method, "__globals__", {}).get("__name__") == cls.__module__ else None
+
+
+# What each class is known to compute. Some libraries replace these methods for the whole process.
+FORWARDS = {
+    cls: _unpatched(cls, "forward")
+    for cls in (*DROPOUTS, *PRODUCTS, *ACTIVATIONS, nn.LayerNorm, nn.Identity, nn.Sequential)
+}
+_CONV_FORWARDS = tuple(_unpatched(cls, "_conv_forward") for cls in PRODUCTS[1:])
+
+
+def has_own_convolution(module: Any) -> bool:
+    """Whether `_conv_forward`, the usual place to change padding or weights, is not torch's."""
+    if not isinstance(module, _ConvNd):
+        return False
+    return "_conv_forward" in module.__dict__ or type(module)._conv_forward not in _CONV_FORWARDS
 
 
 def is_stock(module: object, types: tuple[type, ...]) -> bool:
@@ -35,6 +57,8 @@ def is_stock(module: object, types: tuple[type, ...]) -> bool:
         or _module._global_backward_pre_hooks
         or module._compiled_call_impl is not None
         or "forward" in module.__dict__
+        or type(module).forward is not FORWARDS[type(module)]
+        or has_own_convolution(module)
     )
 
 

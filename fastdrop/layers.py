@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastdrop._fusion import active_dims, fused
+from fastdrop._fusion import active_dims, fused, has_own_convolution
 from fastdrop.dropouts import Dropout
 
 
@@ -16,10 +16,13 @@ class _WithDropout(nn.Module):
     dropout: Any
     _dropout_first: bool
 
+    def _can_fuse(self) -> bool:
+        return not (self._dropout_first and self.dropout.inplace) and not has_own_convolution(self)
+
     def forward(self, input: Tensor) -> Tensor:
         dropout = self.dropout
         dims = active_dims(dropout, input)
-        if dims is not None and not (self._dropout_first and dropout.inplace):
+        if dims is not None and self._can_fuse():
             return fused(self, input, self._dropout_first, p=dropout.p, shared_dims=dims)
         twin = super().forward
         return twin(dropout(input)) if self._dropout_first else dropout(twin(input))

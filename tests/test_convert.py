@@ -1,6 +1,7 @@
 """A converted model is the stock model, given the same masks."""
 
 import copy
+import functools
 import inspect
 
 import pytest
@@ -328,3 +329,66 @@ def test_converted_model_keeps_what_stock_keeps_without_dropout(name):
 def test_model_must_be_a_module(function):
     with pytest.raises(TypeError, match=r"model must be an nn\.Module, not OrderedDict"):
         function(nn.Linear(2, 2).state_dict())
+
+
+def test_forward_that_was_wrapped_survives_revert(calls):
+    case = build("encoder")
+    stock = case.copy()
+    fastdrop.convert(case.model)
+    case.model.forward = torch.enable_grad()(case.model.forward)  # as accelerate wraps it in autocast
+    fastdrop.revert(case.model)
+    torch.testing.assert_close(step(case), step(stock), rtol=0, atol=0)
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "method"),
+    [
+        ("sequential", nn.Sequential, "forward"),
+        ("sequential", nn.Linear, "forward"),
+        ("sequential", nn.ReLU, "forward"),
+        ("encoder", nn.LayerNorm, "forward"),
+        ("squeezenet", nn.Conv2d, "_conv_forward"),
+    ],
+)
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_torch_class_that_is_patched_runs_the_patch(name, cls, method, convert_first, monkeypatch):
+    case, original = build(name, dtype=torch.float64), getattr(cls, method)
+    stock = with_fastdrop_masks(case)
+    if convert_first:
+        fastdrop.convert(case.model)
+    monkeypatch.setattr(cls, method, functools.wraps(original)(lambda *a, **k: original(*a, **k) * 2))
+    if not convert_first:
+        fastdrop.convert(case.model)
+    torch.testing.assert_close(step(case), step(stock))
+
+
+def test_convolution_with_its_own_conv_forward():
+    def double(model):
+        model[1]._conv_forward = lambda *args: nn.Conv2d._conv_forward(model[1], *args) * 2
+
+    assert_converts(build("squeezenet", dtype=torch.float64), double)
+
+    class Standardised(fastdrop.DropoutConv1d):
+        def _conv_forward(self, input, weight, bias):
+            return super()._conv_forward(input, weight - weight.mean(), bias)
+
+    layer = Standardised(2, 2, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    assert not layer(torch.randn(2, 50)).any()
+    assert details(layer) == {"dropout": "Standardised runs its own code with these settings"}
+
+
+def test_class_that_registers_its_subclasses():
+    registry = {}
+
+    class Registered(nn.Sequential):
+        def __init_subclass__(cls, *, name):
+            registry[name] = cls
+
+    class Head(Registered, name="head"):
+        pass
+
+    model = fastdrop.convert(Head(nn.Dropout(P), nn.Linear(2, 2)))
+    assert type(model) is not Head and registry == {"head": Head}
+    assert type(fastdrop.revert(model)) is Head

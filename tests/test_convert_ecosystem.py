@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -108,9 +109,8 @@ def test_export_in_eval_holds_stock_ops():
 
 @pytest.mark.parametrize("name", ["sequential", "timm_mlp_norm"])
 def test_fx_trace_obeys_a_later_eval(name):
-    case = converted(name)
-    model = nn.Sequential(case.model)  # fx cannot trace a root whose forward takes *args
-    traced, (x,) = torch.fx.symbolic_trace(model), case.inputs.values()
+    model, inputs, _ = converted(name)
+    traced, (x,) = torch.fx.symbolic_trace(model), inputs.values()
     assert not torch.equal(traced(x), traced(x))
     assert torch.equal(traced.eval()(x), model.eval()(x))
 
@@ -141,6 +141,23 @@ def test_whole_model_loads_in_a_fresh_process(tmp_path):
     torch.save([(case.model, case.inputs, step(case)["out"]) for case in cases], tmp_path / "models.pt")
     torch.save(converted("decoder").model, tmp_path / "outdated.pt")
     assert python(LOAD, tmp_path / "models.pt", tmp_path / "outdated.pt").strip() == "torch.nn.modules.transformer"
+
+
+SCRIPT_CLASS = """
+import sys, cloudpickle, fastdrop
+from torch import nn
+class Head(nn.Sequential): pass
+with open(sys.argv[1], "wb") as file:
+    cloudpickle.dump(fastdrop.convert(Head(nn.Dropout(), nn.Linear(2, 2))), file)
+"""
+
+
+def test_cloudpickle_carries_a_class_from_a_script(tmp_path):
+    pytest.importorskip("cloudpickle")
+    python(SCRIPT_CLASS, tmp_path / "head")
+    model = pickle.loads((tmp_path / "head").read_bytes())
+    assert type(model).__module__ == "fastdrop.conversion.classes"
+    assert type(fastdrop.revert(model)).__bases__ == (nn.Sequential,)
 
 
 FROM_PRETRAINED = """
@@ -183,6 +200,8 @@ def _stack():
 
 
 def _train_as_rank(rank, store):
+    from torch.distributed._composable import replicate as ddp_replicate
+    from torch.distributed._composable.replicate_with_fsdp import replicate as fsdp_replicate
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -216,6 +235,14 @@ def _train_as_rank(rank, store):
         assert type(model[0]).__bases__ == (FSDPModule, nn.TransformerEncoderLayer)
         assert type(model).__bases__ == (FSDPModule, nn.Sequential) and type(model[2]) is nn.Dropout
         check(fastdrop.convert(model))
+    for replicate in (
+        ddp_replicate,
+        partial(fsdp_replicate, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("r",))),
+    ):
+        model = replicate(fastdrop.convert(_stack()))
+        check(model)
+        assert type(fastdrop.revert(model)).__bases__[1:] == (nn.Sequential,)
+        assert type(fastdrop.convert(model)).__name__ in ("DDPSequential", "ReplicateSequential")
     dist.destroy_process_group()
 
 

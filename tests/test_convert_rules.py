@@ -1,10 +1,12 @@
 """A rule applies only to a class that computes what it assumes, and `explain` says what became of each site."""
 
+from types import MethodType
+
 import pytest
 import torch
 import torch.nn.functional as F
 from conversion import Case, P, assert_converts, build, details, record_calls, statuses, step, with_fastdrop_masks
-from torch import nn
+from torch import float16, nn
 
 import fastdrop
 from fastdrop.conversion import _table, add_rule, chain
@@ -144,6 +146,36 @@ def test_another_function_is_skipped(forward, calls):
     assert type(case.model) is stock and calls == ["dropout"]
 
 
+def optional_dropout(self, x):
+    x = self.dense(x.to(x.dtype))
+    return x if self.drop is None else self.drop(x)
+
+
+def clamps_a_dtype_that_the_rule_reads(self, x):
+    out = self.drop(self.dense(x.to(x.dtype)))
+    return out.clamp(-1000, 1000) if x.dtype is torch.float16 else out
+
+
+def clamps_an_imported_dtype(self, x):
+    out = self.drop(self.dense(x.to(x.dtype)))
+    return out.clamp(-1000, 1000) if x.dtype is float16 else out
+
+
+def prints(self, x):
+    print("called")
+    return self.drop(self.dense(x.to(x.dtype)))
+
+
+@pytest.mark.parametrize(
+    "forward", [optional_dropout, clamps_a_dtype_that_the_rule_reads, clamps_an_imported_dtype, prints]
+)
+def test_what_no_symbol_sees_is_skipped_too(forward, capsys):
+    model = block(forward).model
+    add_rule(type(model), lambda self, x: chain(x.to(x.dtype), self.dense, self.drop))
+    assert details(model)["drop"].startswith("Block is skipped: its forward ")
+    assert capsys.readouterr().out == ""
+
+
 def test_argument_that_the_rule_does_not_know_runs_stock(calls):
     case = block(reworded)
     add_rule(type(case.model), rule)
@@ -181,10 +213,16 @@ def test_library_method_that_is_patched(convert_first, monkeypatch, calls):
     assert calls == ["dropout"] * 2 and "is skipped" in details(case.model)["dropout1"]
 
 
-def test_conv1d_that_changed_is_not_fused(monkeypatch, calls):
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_conv1d_that_changed_is_not_fused(convert_first, monkeypatch, calls):
     case = build("gpt2", dtype=torch.float64)
+    stock = with_fastdrop_masks(case)
+    if convert_first:
+        fastdrop.convert(case.model)
     monkeypatch.setattr(type(case.model.h[0].mlp.c_proj), "forward", lambda self, x: x @ self.weight - self.bias + 1)
-    assert_converts(case)
+    if not convert_first:
+        fastdrop.convert(case.model)
+    torch.testing.assert_close(step(case), step(stock))
     assert calls == ["dropout"] * 3
 
 
@@ -255,6 +293,20 @@ def test_explain():
     assert "Attention dropout and direct F.dropout calls are left alone" in after
     assert repr(after).splitlines()[4].split() == ["head.1", "0.25", "fused", "with", "GELU,", "Linear"]
     assert fastdrop.explain(nn.Linear(2, 2)).startswith("No dropout modules.")
+
+
+@pytest.mark.parametrize(("name", "site"), [("sequential", "2"), ("encoder", "dropout1")])
+def test_explain_sees_a_forward_bound_on_the_instance(name, site):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = build(name).model
+    hooks.add_hook_to_module(model, hooks.ModelHook())
+    assert statuses(model)[site] == statuses(fastdrop.convert(model))[site] == "fused"
+    hooks.remove_hook_from_module(model)
+    assert statuses(model)[site] == "fused"
+    model.forward = MethodType(torch.enable_grad()(type(model).forward), model)
+    assert statuses(model)[site] == "fused"
+    model.forward = lambda x: x
+    assert details(model)[site] == f"{type(model).__name__} has a forward of its own"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Swaps the classes of a model's modules, underneath whatever FSDP2 or parametrize has put on top."""
+"""Swaps the classes of a model's modules, underneath whatever FSDP2, replicate or parametrize has put on top."""
 
 from collections.abc import Callable
 from functools import cache
@@ -25,7 +25,7 @@ def check_model(model: object) -> None:
 
 def _is_wrapper(cls: type) -> bool:
     """Whether torch made this class at run time around its last base, and left the computation to that."""
-    names = [prefix + cls.__bases__[-1].__name__ for prefix in ("FSDP", "Parametrized")]
+    names = [prefix + cls.__bases__[-1].__name__ for prefix in ("FSDP", "Replicate", "DDP", "Parametrized")]
     return cls.__name__ in names and ("__deepcopy__" in vars(cls) or "__getstate__" in vars(cls))
 
 

@@ -26,6 +26,7 @@ _LEFT_ALONE = "Attention dropout and direct F.dropout calls are left alone."
 _NOT_CONVERTED = "The model is not converted, or only in part: this is what convert would make of it."
 _DROPOUT_NAME = re.compile("(Dropout|DropPath|DropBlock|StochasticDepth)([123]d)?$")
 _HOOK = "has a hook, a forward of its own or a compiled call"
+_OWN_CODE = "runs its own code with these settings"
 
 
 class Site(NamedTuple):
@@ -115,10 +116,23 @@ def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] |
     return rows
 
 
+def _has_own_forward(module: nn.Module) -> bool:
+    """Whether a forward on the instance takes the place of the class's. Accelerate's hooks and wrappers pass on."""
+
+    def is_inherited(function: Any) -> bool:
+        return getattr(function, "__func__", function) is type(module).forward
+
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    return forward is not None and not is_inherited(inspect.unwrap(forward, stop=is_inherited))
+
+
 def _chains(module: nn.Module, match: Match | Mismatch | None) -> list[_Chain] | str:
     """The rows of steps that the converted module fuses, or why it fuses nothing."""
     stock = stock_of(own_class(module))
-    if is_plain_sequential(stock) or getattr(stock, "forward", None) is Sequential.forward:
+    is_sequential = is_plain_sequential(stock) or getattr(stock, "forward", None) is Sequential.forward
+    if (is_sequential or isinstance(match, Match)) and _has_own_forward(module):
+        return f"{stock.__name__} has a forward of its own"
+    if is_sequential:
         return [_Chain(list(module._modules.values()))]
     if match is None:
         return f"{stock.__name__} is an unknown class"
@@ -127,7 +141,7 @@ def _chains(module: nn.Module, match: Match | Mismatch | None) -> list[_Chain] |
     if name := match.proof.replaced_method(stock, module):
         return f"{stock.__name__} is skipped: its {name} was replaced"
     rows = _rule_chains(module, stock, match)
-    return f"{_label(module)} runs its own code with these settings" if rows is None else rows
+    return f"{_label(module)} {_OWN_CODE}" if rows is None else rows
 
 
 def _reads_p(owner: nn.Module, child: str) -> bool:
@@ -147,7 +161,7 @@ def _dropout_uses(dropout: nn.Module, child: str, owner: nn.Module | None, rows:
     if owner is None:
         return [("alone", "nothing stands beside it")]
     if isinstance(owner, _WithDropout):
-        return [("fused", f"with {_label(owner)}")]
+        return [("fused", f"with {_label(owner)}") if owner._can_fuse() else ("alone", f"{_label(owner)} {_OWN_CODE}")]
     if isinstance(rows, str):
         return [("alone", rows)]
     return [use for row in rows for use in _uses(row, dropout)] or [("alone", f"{_label(owner)} does not fuse it")]

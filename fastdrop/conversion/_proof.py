@@ -81,11 +81,18 @@ def _outcome(trace: Trace, function: Callable, arguments: list[str]) -> Any:
 def _same_work(ours: Trace, theirs: Trace) -> bool:
     """Apart from conditions, the same calls are made, and the class reads nothing that the rule does not.
 
-    The first finds side effects. The second finds `is None` and other tests that a symbol cannot see.
+    The first finds side effects. The second finds `is` and other tests that a symbol cannot see.
     """
     asked = ours.asked | theirs.asked
     calls = [Counter(call for call in trace.calls if call not in asked) for trace in (ours, theirs)]
     return calls[0] == calls[1] and theirs.reads <= ours.reads | asked
+
+
+def _differs_if_absent(cls: Any, assumed: Callable, path: _Path, given: list[str], attribute: str) -> bool:
+    """Whether, on this path, the class copes with an attribute that is None in a way that the rule does not."""
+    side = _Path(dict(path.answers), [])
+    wanted, found = (_outcome(Trace(cls, side.decide, _UNFUSED, attribute), f, given) for f in (assumed, cls.forward))
+    return wanted is not NotImplemented and not isinstance(found, Exception) and repr(found) != repr(wanted)
 
 
 def prove(cls: Any, assumed: Callable) -> Proof:
@@ -101,6 +108,7 @@ def prove(cls: Any, assumed: Callable) -> Proof:
 
     methods, compared, problem = {"forward": cls.forward}, False, "the rule accepts no call"
     words: set[str] = set()
+    tried_absent: set[str] = set()
     pending: list[_Path] = []
     pending.append(_Path({}, pending))
     with torch.random.fork_rng(devices=[]):  # an import inside a function reaches the real torch
@@ -118,6 +126,10 @@ def prove(cls: Any, assumed: Callable) -> Proof:
                         raise Mismatch(problem)
                 elif repr(found) == repr(wanted) and _same_work(ours, theirs):
                     compared = True
+                    for attribute in sorted(theirs.attributes - tried_absent):
+                        if _differs_if_absent(cls, assumed, path, given, attribute):
+                            raise Mismatch(f"its forward allows {attribute} to be None, and the rule does not")
+                    tried_absent |= theirs.attributes
                 else:
                     raise Mismatch("its forward does not compute what the rule assumes")
             if not pending:

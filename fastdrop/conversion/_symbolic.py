@@ -14,7 +14,7 @@ from typing import Any
 
 LENGTHS = (1, 0, 2, 3)
 _CONSTANTS = (type(None), int, float, str, tuple, type(NotImplemented), EnumMeta)
-_TYPE_TESTS = {function.__name__: function for function in (isinstance, hasattr, callable, type)}
+_TRACED_BUILTINS = {function.__name__: function for function in (isinstance, hasattr, callable, type, print)}
 _COMMUTATIVE = ("add", "mul", "eq")
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _OTHERS = ("eq", "lt", "le", "gt", "ge", "neg", "invert", "getitem", "setitem", *(f"i{name}" for name in _BINARY))
@@ -126,7 +126,10 @@ class _Self(Symbol):
         if isinstance(method, FunctionType):
             self.trace_.methods[name] = method
             return partial(self.trace_.follow, method, self)
-        return True if name == "training" else super().__getattr__(name)
+        if name == "training":
+            return True
+        self.trace_.attributes.add(name)
+        return None if name == self.trace_.absent else super().__getattr__(name)
 
 
 class _Namespace:
@@ -136,7 +139,18 @@ class _Namespace:
         self._trace, self._module = trace, module
 
     def __getattr__(self, name: str) -> Any:
-        return self._trace.lift(getattr(self._module, name))
+        return self._trace.read(self._trace.lift(getattr(self._module, name)))
+
+
+class _Scope(dict):
+    """A function's globals."""
+
+    def __init__(self, trace: "Trace", values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self._trace = trace
+
+    def __getitem__(self, name: str) -> Any:
+        return self._trace.read(super().__getitem__(name))
 
 
 def _names(code: CodeType) -> set[str]:
@@ -155,12 +169,19 @@ class Trace:
     """One run of a function as a method of `cls`.
 
     `decide(symbol, bool or len)` settles each branch. `substitutes` maps functions to what runs in their place.
+    The attribute of `self` that is named `absent` is None.
     """
 
     def __init__(
-        self, cls: type, decide: Callable[[Symbol, Callable], Any], substitutes: Mapping[Callable, Callable]
+        self,
+        cls: type,
+        decide: Callable[[Symbol, Callable], Any],
+        substitutes: Mapping[Callable, Callable],
+        absent: str | None = None,
     ) -> None:
         self.cls, self._decide, self._substitutes, self._steps = cls, decide, substitutes, 0
+        self.absent = absent
+        self.attributes: set[str] = set()  # those of `self` that were read
         self.calls: list[str] = []  # with operators and assignments
         self.reads: set[str] = set()
         self.asked: set[str] = set()  # the parts of every condition
@@ -177,6 +198,11 @@ class Trace:
         if self._steps > _MOST_STEPS:
             raise RecursionError("it loops")
 
+    def read(self, value: Any) -> Any:
+        if isinstance(value, Symbol):
+            self.reads.add(value.text_)
+        return value
+
     def ask(self, symbol: Symbol, question: Callable) -> Any:
         self.step()
         self.asked |= symbol.parts_
@@ -185,10 +211,10 @@ class Trace:
     def follow(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a copy of the function whose globals and closure are lifted."""
         self.words |= _strings(function.__code__)
-        home, visible = function.__globals__, _TYPE_TESTS | function.__globals__
+        home, visible = function.__globals__, _TRACED_BUILTINS | function.__globals__
         scope = {name: self.lift(visible[name], home) for name in _names(function.__code__) if name in visible}
         cells = tuple(CellType(self.lift(cell.cell_contents, home, True)) for cell in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+        copy = FunctionType(function.__code__, _Scope(self, scope), function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy(*args, **kwargs)
 

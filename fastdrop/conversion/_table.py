@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fastdrop._fusion import TRANSPOSED
+from fastdrop._fusion import FORWARDS, TRANSPOSED
 from fastdrop.conversion import _rules
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
 
@@ -69,7 +69,7 @@ def _admit_conv1d() -> None:
     if conv1d is not None:
         try:
             prove(conv1d, _rules.transposed_linear)
-            TRANSPOSED[:] = [conv1d]
+            TRANSPOSED[:], FORWARDS[conv1d] = [conv1d], conv1d.forward
         except Mismatch:
             TRANSPOSED.clear()
 
