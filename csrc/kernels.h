@@ -16,12 +16,13 @@ namespace avx512 {
 void stream(const Job& job, int threads, uint64_t first);
 }
 
+// These use the current device.
 namespace cuda {
-void stream(const Job& job, int device, uintptr_t cuda_stream);
+void stream(const Job& job, uintptr_t cuda_stream);
 // Runs the launch's per-thread code on the host, over host pointers, so that it is testable with no GPU.
 void stream_on_host(const Job& job);
-// Why the kernels cannot run on this device, or null if they can.
-const char* load_error(int device);
+// Why the kernels cannot run there, or null if they can.
+const char* load_error();
 }  // namespace cuda
 
 }  // namespace fastdrop

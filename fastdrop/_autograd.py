@@ -1,5 +1,7 @@
 """The autograd Functions. Each keeps the key and draws the mask again in backward.
 
+The key is an attribute, not a saved tensor, because a hook that compresses saved tensors would change it.
+
 They are plain `forward(ctx, ...)` Functions: setup_context, jvp and vmap rules cost host time on every call and
 break compilation, so torch.func and forward-mode AD go to the reference instead.
 """
@@ -63,18 +65,16 @@ class Dropout(torch.autograd.Function):
         keep_output: bool,
     ) -> Tensor:
         out = _ops.stream(drop, key, x, bias, residual, dtype)
-        ctx.drop, ctx.dtype = drop, x.dtype
-        if drop.activation is None:
-            ctx.save_for_backward(key, None, None)
-        else:
-            ctx.save_for_backward(key, out if keep_output else x, bias)
+        ctx.key, ctx.drop, ctx.dtype = key, drop, x.dtype
+        if drop.activation is not None:
+            ctx.save_for_backward(out if keep_output else x, bias)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        key, x, bias = ctx.saved_tensors
+        x, bias = (None, None) if ctx.drop.activation is None else ctx.saved_tensors
         for_x, for_bias, for_residual = ctx.needs_input_grad[:3]
-        grad_x = _grad_x(ctx.drop, key, grad, x, bias, ctx.dtype) if for_x or for_bias else None
+        grad_x = _grad_x(ctx.drop, ctx.key, grad, x, bias, ctx.dtype) if for_x or for_bias else None
         grad_bias = sum_to_dim(grad_x, ctx.drop.bias_dim) if grad_x is not None and for_bias else None
         return grad_x if for_x else None, grad_bias, grad if for_residual else None, None, None, None, None
 
@@ -82,14 +82,13 @@ class Dropout(torch.autograd.Function):
 class _MarkDropped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, key: Tensor, drop: Drop) -> Tensor:
-        ctx.drop = drop
+        ctx.key, ctx.drop = key, drop
         ctx.mark_dirty(x)
-        ctx.save_for_backward(key)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        return _grad_x(ctx.drop, ctx.saved_tensors[0], grad, None, None, grad.dtype), None, None
+        return _grad_x(ctx.drop, ctx.key, grad, None, None, grad.dtype), None, None
 
 
 def dropout_in_place(x: Tensor, key: Tensor, drop: Drop) -> Tensor:
@@ -109,8 +108,8 @@ class DropoutProduct(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, key: Tensor, drop: Drop, product: Product, method: str
     ) -> Tensor:
-        ctx.drop, ctx.product, ctx.method = drop, product, method
-        ctx.save_for_backward(key, x, weight)
+        ctx.key, ctx.drop, ctx.product, ctx.method = key, drop, product, method
+        ctx.save_for_backward(x, weight)
         if method:
             return _fused_ops.dropout_product(drop, method, product.geometry(), key, x, weight, bias)
         out = product.forward(_ops.stream(drop, key, x, None, None, weight.dtype), weight, bias)
@@ -118,8 +117,8 @@ class DropoutProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        key, x, weight = ctx.saved_tensors
-        drop, product, by_reference = ctx.drop, ctx.product, needs_reference(grad)
+        x, weight = ctx.saved_tensors
+        key, drop, product, by_reference = ctx.key, ctx.drop, ctx.product, needs_reference(grad)
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_x = grad_weight = None
         if ctx.method and not by_reference:
@@ -159,14 +158,14 @@ class ProductDropout(torch.autograd.Function):
         method: str,
     ) -> Tensor:
         results = _fused_ops.product_dropout(drop, method, product.geometry(), key, x, weight, bias, residual)
-        ctx.drop, ctx.product, ctx.method = drop, product, method
-        ctx.save_for_backward(key, x, weight, bias, None if drop.activation is None else results[1])
+        ctx.key, ctx.drop, ctx.product, ctx.method = key, drop, product, method
+        ctx.save_for_backward(x, weight, bias, None if drop.activation is None else results[1])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        key, x, weight, bias, saved = ctx.saved_tensors
-        drop, product, by_reference = ctx.drop, ctx.product, needs_reference(grad)
+        x, weight, bias, saved = ctx.saved_tensors
+        key, drop, product, by_reference = ctx.key, ctx.drop, ctx.product, needs_reference(grad)
         for_x, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
         grad_x = grad_weight = grad_bias = None
         if by_reference and saved is not None:  # it has no history, and second derivatives run through it

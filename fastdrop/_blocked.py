@@ -22,7 +22,7 @@ def _blocks(weight: Tensor, *tensors: Tensor) -> Iterator[tuple[int, Tensor, tup
     outputs, width = weight.shape
     unit = _ALIGNMENT // math.gcd(_ALIGNMENT, width)
     count = math.ceil(max(BLOCK // width, 4 * outputs) / unit) * unit  # enough rows to pay for packing the weight
-    room = weight.new_empty((count, width))
+    room = weight.new_empty((min(count, tensors[0].numel() // width), width))
     for index, parts in enumerate(zip(*(rows(tensor).split(count) for tensor in tensors), strict=True)):
         yield index * count * width, room[: len(parts[0])], parts
 

@@ -14,7 +14,7 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 def probability(p: float) -> float:
     try:
         valid = 0 <= p <= 1
-    except TypeError:
+    except (TypeError, RuntimeError):
         raise TypeError(f"p must be a number, not {type(p).__name__}") from None
     if not valid:
         raise ValueError(f"p must be between 0 and 1, not {p}")
@@ -48,7 +48,7 @@ def options(x: Tensor, activation: str | None, shared_dims: Sequence[int], key: 
     dims, rank = dim_list(shared_dims), x.dim()
     if not all(-rank <= dim < rank for dim in dims):
         raise ValueError(f"shared_dims {dims} is out of range for {rank} dimensions")
-    return tuple(dim for dim in range(rank) if dim in dims or dim - rank in dims)
+    return tuple(dim for dim in range(rank) if any(dim == given % rank for given in dims))  # `in` misses symbolic ints
 
 
 def droppable(x: Tensor) -> None:
@@ -99,25 +99,40 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, dtype: tor
     _parameters(x, weight, bias, dtype)
 
 
-def norm(x: Tensor, residual: Tensor, sizes: Any, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
+def window(x: Tensor, weight: Tensor, padding: Sequence[int], dilation: Sequence[int]) -> None:
+    """`padding` is the total on each axis."""
+    for axis, (pad, step) in enumerate(zip(padding, dilation, strict=True), -len(padding)):
+        if x.shape[axis] + pad <= step * (weight.shape[axis] - 1):
+            raise ValueError(f"weight {tuple(weight.shape)} spans more than x {tuple(x.shape)} and its padding")
+
+
+def norm(
+    x: Tensor, residual: Tensor, sizes: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[int, ...]:
     """Returns normalized_shape as a tuple."""
+    if not isinstance(eps, (int, float)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     shape = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
     if not 0 < len(shape) <= x.dim() or any(x.size(dim) != shape[dim] for dim in range(-len(shape), 0)):
         raise ValueError(f"normalized_shape {sizes!r} must be the last sizes of x, which has shape {tuple(x.shape)}")
-    dtype = torch.promote_types(x.dtype, residual.dtype)
+    dtype, autocast = torch.promote_types(x.dtype, residual.dtype), x.is_cuda and torch.is_autocast_enabled("cuda")
     for name, value in (("weight", weight), ("bias", bias)):
         if value is not None:
             tensor(name, value, x)
             if value.shape != shape:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}, but normalized_shape is {shape}")
-            autocast = x.is_cuda and torch.is_autocast_enabled("cuda") and value.is_floating_point()
-            if value.dtype != dtype and not autocast and (value.dtype, dtype.itemsize) != (torch.float32, 2):
+            castable = autocast and value.is_floating_point()
+            if value.dtype != dtype and not castable and (value.dtype, dtype.itemsize) != (torch.float32, 2):
                 raise TypeError(f"{name} has dtype {value.dtype}, but x + residual has {dtype}")
+    if weight is not None and bias is not None and weight.dtype != bias.dtype and not autocast:
+        raise TypeError(f"bias has dtype {bias.dtype}, but weight has {weight.dtype}")
     return shape
 
 
 def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(values) not in (1, axes) or not all(hasattr(v, "__index__") and v >= least for v in values):
+    if len(values) not in (1, axes) or not all(
+        (isinstance(v, int) or hasattr(v, "__index__")) and v >= least for v in values
+    ):
         raise ValueError(f"{name} must be one or {axes} ints of at least {least}, not {value!r}")
     return values if len(values) == axes else values * axes

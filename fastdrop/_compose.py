@@ -26,6 +26,11 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a needless `to` costs a microsecond
 
 
+def _own_key(x: Tensor, key: Tensor | None) -> Tensor:
+    """A key that the caller cannot change before backward."""
+    return new_key(x.device) if key is None else key.clone()
+
+
 def _stock(x: Tensor, p: float, dims: Dims, inplace: bool = False) -> Tensor:
     _checks.droppable(x)
     if not dims:
@@ -58,10 +63,10 @@ def dropout(
     drop = Drop(p, activation, dims, dense_strides(x), bias_dim, backend)
     if backend == "reference":
         _checks.droppable(x)
-        return _reference.stream(drop, new_key(x.device) if key is None else key, x, bias, residual, dtype)
+        return _reference.stream(drop, _own_key(x, key), x, bias, residual, dtype)
     if residual is not None and not _has_kernel(x.dtype, dtype):
         x = x.to(dtype)
-    key = new_key(x.device) if key is None else key
+    key = _own_key(x, key)
     return _autograd.apply(_autograd.Dropout, (x, bias, residual), key, drop, dtype, False)
 
 
@@ -74,7 +79,7 @@ def dropout_in_place(
             return _stock(x, p, dims, inplace=True)
         if backend != "reference" and not is_watched() and x.stride() == dense_strides(x):
             drop = Drop(p, None, dims, x.stride(), 0, backend)
-            return _autograd.dropout_in_place(x, new_key(x.device) if key is None else key, drop)
+            return _autograd.dropout_in_place(x, _own_key(x, key), drop)
     # An activation's backward needs the values that are about to be overwritten.
     return x.copy_(dropout(x if activation is None else x.clone(), p, activation, dims, key, residual))
 
@@ -107,7 +112,7 @@ def dropout_product(
         x, weight, dims = _over_pixels(x, weight, dims)
         return dropout_product(Linear(), x, weight, bias, p, activation, dims, key, dtype).movedim(-1, 1)
 
-    key = new_key(x.device) if key is None else key
+    key = _own_key(x, key)
     drop = Drop(p, activation, dims, dense_strides(x), 0, backend)
     method = _rule.before(drop, product, x, weight)
     # Where the dropped tensor can stand in for x and is no larger, the product keeps it and nothing is redrawn.
@@ -144,7 +149,7 @@ def product_dropout(
         if x.is_cuda and product.groups == 1 if isinstance(product, Conv) else dtype.itemsize > 2:
             return dropout(product.forward(x, weight, None), p, activation, dims, key, residual, bias, bias_dim)
         return dropout(product.forward(x, weight, bias), p, activation, dims, key, residual)
-    key = new_key(x.device) if key is None else key
+    key = _own_key(x, key)
     drop = Drop(p, activation, dims, output_strides(product, x, weight), bias_dim, backend)
     tensors = _cast(x, dtype), _cast(weight, dtype), bias, residual
     return _autograd.apply(_autograd.ProductDropout, tensors, key, drop, product, method)
@@ -170,5 +175,5 @@ def dropout_add_norm(
     if x.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
     vectors = [vector if vector is None or len(shape) == 1 else vector.flatten() for vector in (weight, bias)]
-    key, drop = new_key(x.device) if key is None else key, Drop(p, None, (), dense_strides(x), 0, backend)
+    key, drop = _own_key(x, key), Drop(p, None, (), dense_strides(x), 0, backend)
     return _autograd.apply(_norm.DropoutAddNorm, (x, residual, *vectors), key, drop, len(shape), eps, dtype)[0]

@@ -39,7 +39,8 @@ def why_not(device: torch.device) -> str | None:
         return MISSING
     if not has_cuda():
         return "fastdrop was built without nvcc"
-    error = _C.cuda_load_error(device.index)
+    with torch.cuda.device(device):
+        error = _C.cuda_load_error()
     return error and f"the CUDA build does not load on this driver and GPU ({error})"
 
 
@@ -51,12 +52,17 @@ def _plan(drop: Drop, shape: torch.Size, in_type: torch.dtype, out_type: torch.d
 
 
 @cache
-def _launcher(device: torch.device) -> tuple[Callable[..., None], Callable[[int], tuple[int, ...]]]:
-    """The device's kernel, and what gives its last arguments at each call."""
+def _launcher(device: torch.device) -> Callable[[tuple[object, ...], int], None]:
+    """Runs a job, which is a plan and addresses, from a first position."""
     if device.type == "cpu":
-        return getattr(_C, f"stream_{instruction_set()}"), lambda first: (torch.get_num_threads(), first)
-    index = device.index
-    return _C.stream_cuda, lambda _: (index, torch._C._cuda_getCurrentRawStream(index))
+        kernel = getattr(_C, f"stream_{instruction_set()}")
+        return lambda job, first: kernel(*job, torch.get_num_threads(), first)
+
+    def on_gpu(job: tuple[object, ...], _first: int) -> None:
+        with torch.cuda._DeviceGuard(device.index):
+            _C.stream_cuda(*job, torch._C._cuda_getCurrentRawStream(device.index))
+
+    return on_gpu
 
 
 def stream(
@@ -72,8 +78,7 @@ def stream(
     first: int = 0,
 ) -> None:
     """One pass, as csrc/job.h describes it. `dtype` is that of residual, grad and out. Only a CPU takes `first`."""
-    kernel, where = _launcher(x.device)
-    kernel(
+    job = (
         _plan(drop, x.shape, x.dtype, dtype),
         key.data_ptr(),
         x.data_ptr(),
@@ -82,5 +87,5 @@ def stream(
         0 if grad is None else grad.data_ptr(),
         0 if out is None else out.data_ptr(),
         0 if grad_x is None else grad_x.data_ptr(),
-        *where(first),
     )
+    _launcher(x.device)(job, first)

@@ -67,7 +67,7 @@ def add_norm_backward(
 
 
 def _reference_backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None) -> list[Tensor]:
-    key, total, moments, weight = ctx.saved_tensors
+    total, moments, weight = ctx.saved_tensors
     rows = total.float().reshape(moments.numel() // 2, -1)
     grad = torch.zeros_like(rows) if grad is None else grad.float().reshape(rows.shape)
     rstd = (rows.var(1, correction=0, keepdim=True) + ctx.eps).rsqrt()
@@ -76,7 +76,7 @@ def _reference_backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None
         total.shape
     )
     through = through if grad_total is None else through + grad_total
-    grad_x = _reference.stream_backward(ctx.drop, key, through, None, None, ctx.dtype)
+    grad_x = _reference.stream_backward(ctx.drop, ctx.key, through, None, None, ctx.dtype)
     return [grad_x, through, torch.stack([(grad * normal).sum(0), grad.sum(0)])]
 
 
@@ -97,8 +97,8 @@ class DropoutAddNorm(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> tuple[Tensor, ...]:
         out, total, moments = add_norm(drop, key, x, residual, weight, bias, rank, eps, dtype)
-        ctx.drop, ctx.eps, ctx.dtype = drop, eps, x.dtype
-        ctx.save_for_backward(key, total, moments, weight)
+        ctx.key, ctx.drop, ctx.eps, ctx.dtype = key, drop, eps, x.dtype
+        ctx.save_for_backward(total, moments, weight)
         if is_dynamo_compiling():  # which has no second derivatives
             return (out,)
         ctx.set_materialize_grads(False)
@@ -109,7 +109,7 @@ class DropoutAddNorm(torch.autograd.Function):
         if grad is None or grad_total is not None or needs_reference(grad):
             grad_x, grad_residual, sums = _reference_backward(ctx, grad, grad_total)
         else:
-            key, total, moments, weight = ctx.saved_tensors
-            grad_x, grad_residual, sums = add_norm_backward(ctx.drop, key, grad, total, moments, weight, ctx.dtype)
+            total, moments, weight = ctx.saved_tensors
+            grad_x, grad_residual, sums = add_norm_backward(ctx.drop, ctx.key, grad, total, moments, weight, ctx.dtype)
         for_weight, for_bias = ctx.needs_input_grad[2:4]
         return grad_x, grad_residual, sums[0] if for_weight else None, sums[1] if for_bias else None, *[None] * 5

@@ -55,7 +55,7 @@ class Linear(NamedTuple):
         return F.linear(x, weight, bias)
 
     def grad_input(self, grad: Tensor, weight: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        return grad.matmul(weight)
+        return grad.matmul(weight).to(weight.dtype)  # backward may run under another autocast
 
     def grad_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return rows(grad).t().mm(rows(x))
@@ -79,7 +79,9 @@ class Conv(NamedTuple):
 
     def channels_last(self, x: Tensor, weight: Tensor) -> bool:
         """Whether torch would give the output that layout."""
-        return any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in (x, weight))
+        # It runs a 1-D convolution as a 2-D one, on a contiguous x.
+        operands = (weight.unsqueeze(2),) if x.dim() == 3 else (x, weight)
+        return any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in operands)
 
     def channel_dim(self, x: Tensor) -> int:
         return 1

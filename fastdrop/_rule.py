@@ -79,7 +79,9 @@ def is_dense(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: t
     if not isinstance(product, Conv) or dtype.itemsize != 2 or not _has_kernels(backend, product, x, weight, dtype):
         return False
     pointwise = weight.numel() == weight.shape[0] * weight.shape[1] and max(product.stride) == 1
-    return pointwise and max(product.padding) == 0 and x.dim() == 4 and x.movedim(1, -1).is_contiguous()
+    if not pointwise or max(product.padding) > 0 or x.dim() != 4:
+        return False
+    return x.movedim(1, -1).is_contiguous() and product.channels_last(x, weight)
 
 
 def fuses_norm(backend: str, x: Tensor, dtype: torch.dtype, width: int) -> bool:

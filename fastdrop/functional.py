@@ -78,19 +78,19 @@ def dropout_add_layer_norm(
     p = _checks.probability(p)
     _checks.options(x, None, (), key)
     _checks.residual(residual, x)
-    shape = _checks.norm(x, residual, normalized_shape, weight, bias)
+    shape = _checks.norm(x, residual, normalized_shape, weight, bias, eps)
     if training and p > 0:
         return _compose.dropout_add_norm(x, residual, shape, weight, bias, eps, p, key)
     return F.layer_norm(x + residual, shape, weight, bias, eps)
 
 
-def _autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
-    """The dtype in which autocast would run a product of these, if it would."""
+def _autocast_dtype(x: Tensor, weight: Tensor, cast: torch.dtype | None = None) -> torch.dtype | None:
+    """The dtype in which autocast would run a product of these, once they have been cast, if it would."""
     _checks.tensor("weight", weight, x)
     device = "cpu" if x.is_cpu else x.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return None
-    castable = x.is_floating_point() and x.dtype is not torch.float64 and weight.dtype is not torch.float64
+    castable = x.is_floating_point() and torch.float64 not in (cast or x.dtype, cast or weight.dtype)
     return torch.get_autocast_dtype(device) if castable else None
 
 
@@ -113,7 +113,7 @@ def dropout_linear(
     p, dims = _checks.probability(p), _checks.options(x, activation, shared_dims, key)
     if compute_dtype is not None:
         _checks.compute_dtype(compute_dtype)
-    cast = _autocast_dtype(x, weight) or compute_dtype
+    cast = _autocast_dtype(x, weight, compute_dtype) or compute_dtype
     _checks.linear(x, weight, bias, None if cast else x.dtype)
     if training and p > 0:
         shares = compute_dtype is not None
@@ -148,7 +148,7 @@ def linear_dropout(
 
 
 def _geometry(
-    weight: Tensor, stride: _Size, padding: _Size | str, dilation: _Size, groups: int, padding_mode: str
+    x: Tensor, weight: Tensor, stride: _Size, padding: _Size | str, dilation: _Size, groups: int, padding_mode: str
 ) -> tuple[Conv, list[int]]:
     """The convolution, and F.pad's argument for the padding that it cannot do itself. The split is nn.ConvNd's."""
     axes = weight.dim() - 2
@@ -162,6 +162,7 @@ def _geometry(
         before, after = tuple(span // 2 for span in spans), tuple(span - span // 2 for span in spans)
     else:
         before = after = _checks.per_axis("padding", 0 if padding == "valid" else padding, axes, 0)
+    _checks.window(x, weight, [a + b for a, b in zip(before, after, strict=True)], dilation)
     inside = before if padding_mode == "zeros" else (0,) * axes
     outside = [side[axis] - inside[axis] for axis in reversed(range(axes)) for side in (before, after)]
     return Conv(stride, inside, dilation, groups), outside if any(outside) else []
@@ -186,12 +187,12 @@ def _convolve(
     p, dims = _checks.probability(p), _checks.options(x, activation, shared_dims, key)
     cast, mode = _autocast_dtype(x, weight), geometry[4]
     _checks.conv(x, weight, bias, geometry[3], None if cast else x.dtype)
-    conv, pad = _geometry(weight, *geometry)
+    conv, pad = _geometry(x, weight, *geometry)
     unbatched = x.dim() < weight.dim()
     if unbatched:
         x, dims = x.unsqueeze(0), tuple(dim + 1 for dim in dims)
 
-    if not training or p == 0:
+    if not training or p == 0 or weight.shape[1] == 0:  # with no input channels, torch gives no output channels
         x = _reference.activate(x, activation if dropout_first else None)
         out = _reference.activate(conv.forward(_pad(x, pad, mode), weight, bias), None if dropout_first else activation)
     elif not dropout_first:

@@ -62,8 +62,12 @@ def pytest_collection_modifyitems(config, items):
 
 def _enter(target, monkeypatch):
     if target.build:
-        where = (lambda _: ()) if target.build == "cuda_on_host" else lambda first: (torch.get_num_threads(), first)
-        monkeypatch.setattr(_native, "_launcher", lambda device: (getattr(_C, f"stream_{target.build}"), where))
+        kernel = getattr(_C, f"stream_{target.build}")
+
+        def run(job, first):
+            kernel(*job, *(() if target.build == "cuda_on_host" else (torch.get_num_threads(), first)))
+
+        monkeypatch.setattr(_native, "_launcher", lambda device: run)
     with fastdrop.use_backend(target.backend):
         yield target
 

@@ -89,13 +89,13 @@ def test_refused_in_place_call_changes_nothing(target):
 
 @ops
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_keeps_the_key_and_no_more_than_stock_without_dropout(kernels, op, activation):
+def test_keeps_no_mask_and_no_more_than_stock_without_dropout(kernels, op, activation):
     tensors = operands(op, kernels.device)
     small = [tensors[name] for name in ("weight", "bias") if name in tensors]
     ours = kept_for_backward(lambda: getattr(functional, op)(**tensors, activation=activation), small)
     theirs = kept_for_backward(lambda: stock(op, lambda x: x, **tensors, activation=activation), small)
-    assert [t.shape for t in ours if not t.is_floating_point()] == [(1,)]
-    assert sum(t.nbytes for t in ours) <= sum(t.nbytes for t in theirs) + 8
+    assert [t.shape for t in ours if not t.is_floating_point()] == []
+    assert sum(t.nbytes for t in ours) <= sum(t.nbytes for t in theirs)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.SiLU])
@@ -113,7 +113,7 @@ def test_compute_dtype_shares_the_input(device):
     kept = kept_for_backward(
         lambda: [functional.dropout_linear(x, weight, compute_dtype=torch.float32) for weight in weights], weights
     )
-    assert sum(t.nbytes for t in kept) == x.nbytes + 3 * 8
+    assert sum(t.nbytes for t in kept) == x.nbytes
 
 
 @ops

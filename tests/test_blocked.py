@@ -7,8 +7,8 @@ from oracle import DTYPES, check, operands
 from fastdrop import _blocked, _native, _rule
 
 
-@pytest.fixture(autouse=True)
-def _several_blocks(monkeypatch):
+@pytest.fixture
+def several_blocks(monkeypatch):
     firsts, stream = set(), _native.stream
     monkeypatch.setattr(_rule, "BLOCKED_FROM", 1)
     monkeypatch.setattr(_blocked, "BLOCK", 1000)
@@ -19,14 +19,20 @@ def _several_blocks(monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 7, 24, 256])
-def test_matches_oracle(dtype, width):
+def test_matches_oracle(several_blocks, dtype, width):
     check("dropout_linear", operands("dropout_linear", "cpu", dtype, width, 3, (3, 700)))
 
 
 @pytest.mark.parametrize("activation", [None, "gelu"])
 @pytest.mark.parametrize("wanted", [{"x"}, {"weight"}, {"x", "weight"}], ids=str)
-def test_each_gradient_with_a_cast_and_no_bias(activation, wanted):
+def test_each_gradient_with_a_cast_and_no_bias(several_blocks, activation, wanted):
     tensors = operands("dropout_linear", rows=(300,))
     tensors = {"x": tensors["x"].bfloat16(), "weight": tensors["weight"]}
     tensors = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
     check("dropout_linear", tensors, activation=activation, compute_dtype=torch.float32)
+
+
+def test_a_block_is_no_larger_than_the_input():
+    x, weight = torch.randn(2, 1001), torch.randn(4, 1001)
+    ((_, room, _),) = _blocked._blocks(weight, x)
+    assert room.untyped_storage().nbytes() == x.nbytes

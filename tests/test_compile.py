@@ -164,3 +164,14 @@ def test_opcheck(kernels, op, shared_dims, monkeypatch):
     assert len(recorder.calls) >= 2
     for func, arguments in recorder.calls:
         torch.library.opcheck(func, arguments)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_symbolic_shared_dims_and_stride(dynamic):
+    def function(x, weight, key, dims, stride):
+        return functional.dropout_conv(x, weight, None, stride, shared_dims=dims, key=key)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    operands = torch.randn(3, 4, 9, 8), torch.randn(5, 4, 2, 2), fastdrop.new_key("cpu")
+    for options in (((1,), 1), ((2,), 2), ((0,), 3), ((-2,), 2)):
+        torch.testing.assert_close(compiled(*operands, *options), function(*operands, *options))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import check, images
+from oracle import check, images, stock
 
 import fastdrop
 from fastdrop import functional
@@ -80,3 +80,14 @@ def test_64_bit_offsets(triton_target, monkeypatch, launches, op, shared_dims):
     tensors = images(triton_target.device, torch.float16, (2, 16, 6, 5), 8, (3, 3), True)
     check(op, tensors, shared_dims=shared_dims, activation="silu", padding=1)
     assert {named["OFFSET"].primitive_bitwidth for _, _, named in launches if "OFFSET" in named} == {64}
+
+
+@ops
+@pytest.mark.parametrize("shape", [(2, 1, 4, 4), (2, 8, 1, 1), (2, 8, 5)], ids=str)
+@pytest.mark.parametrize("weight_last", [False, True])
+def test_ambiguous_layouts_get_torchs_strides(triton_target, op, shape, weight_last):
+    tensors = images(triton_target.device, torch.float16, shape, 8, (1, 1) if len(shape) == 4 else (2,))
+    if weight_last:
+        tensors["weight"] = tensors["weight"].detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    out, expected = check(op, tensors)["out"], stock(op, lambda x: x, **tensors)
+    assert out.squeeze().stride() == expected.squeeze().stride()

@@ -12,6 +12,7 @@ ANY_OP = [
     ("p", 1.5),
     ("p", float("nan")),
     ("p", "0.5"),
+    ("p", torch.ones(2)),
     ("x", [1.0]),
     ("activation", "tanh"),
     ("shared_dims", (9,)),
@@ -64,6 +65,11 @@ def test_mismatched_operand(op, name, change):
 @pytest.mark.parametrize(("name", "value"), GEOMETRY, ids=str)
 def test_bad_geometry(op, name, value):
     assert_names(name, op, operands(op) | {name: value})
+
+
+@pytest.mark.parametrize("op", ["dropout_conv", "conv_dropout"])
+def test_filter_larger_than_the_image(op):
+    assert_names("weight", op, operands(op, rows=(2, 2)))
 
 
 @pytest.mark.parametrize("key", [None, torch.tensor([1])])

@@ -78,6 +78,7 @@ def test_keeps_one_activation_and_its_output_is_writable(kernels):
         ("bias", torch.ones(24, dtype=torch.float64)),
         ("residual", torch.ones(24)),
         ("p", 2),
+        ("eps", None),
     ],
 )
 def test_bad_argument_is_named(name, value):

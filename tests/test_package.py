@@ -1,5 +1,6 @@
 """The self-check, what importing costs, and what is left where a backend is missing."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -63,7 +64,8 @@ def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, m
 @pytest.mark.parametrize(("built", "reason"), [(False, "without nvcc"), (True, "driver too old")])
 def test_triton_streams_where_the_cuda_build_cannot(forgetful, monkeypatch, built, reason):
     monkeypatch.setattr(_native, "has_cuda", lambda: built)
-    monkeypatch.setattr(_native._C, "cuda_load_error", lambda index: "driver too old", raising=False)
+    monkeypatch.setattr(_native._C, "cuda_load_error", lambda: "driver too old", raising=False)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     assert reason in _dispatch.why_not("native", GPU)
     assert _dispatch.streamer("auto", GPU).__name__ == "fastdrop.kernels.stream"
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from oracle import EVERY_OP, OPS, Masked, assert_as_exact, call, error_of, operands, results, stock
+from oracle import EVERY_OP, OPS, Masked, assert_as_exact, call, check, error_of, operands, results, stock
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fastdrop
@@ -75,3 +75,38 @@ def test_autocast(kernels, op, dtype, narrow_input, backward_inside):
     for name, value in expected.items():
         assert actual[name].dtype == value.dtype, name
         assert_as_exact(actual[name].to(dtype), exact[name], error_of(value, exact[name]), name)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_lossy_hook_leaves_the_mask_alone(kernels, op):
+    tensors = {name: t.detach().bfloat16().float().requires_grad_() for name, t in operands(op, kernels.device).items()}
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: (t.detach().bfloat16(), t.dtype), lambda p: p[0].to(p[1])
+    )
+
+    def wrap(function):
+        def hooked(**tensors):
+            with hooks:
+                return function(**tensors)
+
+        return hooked
+
+    check(op, tensors, wrap=wrap)
+
+
+def test_backward_under_another_autocast(kernels):
+    tensors = operands("dropout_linear", kernels.device, torch.float16)
+    out = call("dropout_linear", tensors)
+    expected = torch.autograd.grad(out.sum(), tensors["x"], retain_graph=True)
+    with torch.autocast(kernels.device, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), tensors["x"]), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("compute_dtype", [torch.float32, torch.float64], ids=str)
+def test_autocast_comes_after_compute_dtype(device, weights, compute_dtype):
+    tensors = operands("dropout_linear", device, weights) | {"x": torch.randn(3, 24, device=device, requires_grad=True)}
+    with torch.autocast(device, torch.bfloat16):
+        outs = [call("dropout_linear", tensors, compute_dtype=compute_dtype, training=on) for on in (True, False)]
+    outs[0].sum().backward()
+    assert outs[0].dtype == outs[1].dtype and tensors["weight"].grad.dtype == weights

@@ -33,23 +33,9 @@ void with_body(const Job& job, Launch launch) {
   });
 }
 
-// Makes a device current for this thread, and puts the caller's back.
-struct OnDevice {
-  int wanted, previous;
-
-  explicit OnDevice(int device) : wanted(device), previous(device) {
-    cudaGetDevice(&previous);
-    if (previous != wanted) cudaSetDevice(wanted);
-  }
-  ~OnDevice() {
-    if (previous != wanted) cudaSetDevice(previous);
-  }
-};
-
 }  // namespace
 
-void stream(const Job& job, int device, uintptr_t cuda_stream) {
-  const OnDevice guard(device);
+void stream(const Job& job, uintptr_t cuda_stream) {
   with_body(job, [&](auto body, uint64_t blocks, bool aligned) {
     stream_kernel<decltype(body)><<<blocks, kThreads, 0, reinterpret_cast<cudaStream_t>(cuda_stream)>>>(job, aligned);
   });
@@ -66,8 +52,7 @@ void stream_on_host(const Job& job) {
   });
 }
 
-const char* load_error(int device) {
-  const OnDevice guard(device);
+const char* load_error() {
   cudaFuncAttributes attributes;
   cudaFuncGetAttributes(&attributes, stream_kernel<PlainThread<float, float>>);
   const cudaError_t error = cudaGetLastError();
