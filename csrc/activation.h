@@ -1,5 +1,5 @@
 // The activations and their derivatives, for the CPU and CUDA kernels.
-// V is a scalar or a SIMD vector of Math::Scalar; Math supplies exp2, reciprocal, abs and erfc for it.
+// V is a scalar or a SIMD vector of Math::Scalar; Math supplies exp2, reciprocal and abs for it.
 #pragma once
 
 #include "job.h"
@@ -10,7 +10,19 @@ namespace fastdrop {
 template <class Math, class V>
 FD_INLINE V normal_tail(V a, V bell) {
   if constexpr (std::is_same_v<typename Math::Scalar, double>) {
-    return 0.5 * Math::erfc(a * 0.7071067811865476);
+    // A Chebyshev fit in 2t - 1, as exact as a double until the bell underflows.
+    constexpr double kSeries[] = {
+        1.701003481319358e-10, -5.994394760592881e-10, -4.654541075157212e-10, 4.802002863405721e-09,
+        -3.2900024794482886e-09, -2.120851790025953e-08, 3.865723750909575e-08, 6.784174433857447e-08,
+        -2.553025583353384e-07, -1.5737506818764448e-07, 1.479994700634179e-06, 1.7915367719997935e-07,
+        -8.786154872238791e-06, -4.770628282933908e-07, 5.777373030323703e-05, 3.3336078030158785e-05,
+        -0.00040770461396346465, -0.0008699230918592536, 0.0018850472416523413, 0.015099143722735398,
+        0.046630464489915216, 0.0967843501855536, 0.15197416049297302, 0.18882128260393788};
+    const V t = Math::reciprocal(1.0 + 0.25 * a), u = 2.0 * t - 1.0;
+    V sum{};
+    FD_UNROLL
+    for (int i = 0; i < 24; ++i) sum = sum * u + kSeries[i];
+    return sum * t * bell;
   } else {
     // A minimax fit in t: absolute error under 4e-9, relative error under 4e-5 up to a = 12.
     const V t = Math::reciprocal(1.0f + 0.25f * a);

@@ -21,7 +21,7 @@
 #elif defined(__CUDACC__)
 #define FD_UNROLL
 #else
-#define FD_UNROLL _Pragma("GCC unroll 16")
+#define FD_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace fastdrop {

@@ -115,12 +115,9 @@ def dropout_product(
     key = _own_key(x, key)
     drop = Drop(p, activation, dims, dense_strides(x), 0, backend)
     method = _rule.before(drop, product, x, weight)
-    # Where the dropped tensor can stand in for x and is no larger, the product keeps it and nothing is redrawn.
-    relu = activation == "relu" and x.dtype is dtype
-    if not method and not shares_input and (relu or (not activation and dtype.itemsize < x.dtype.itemsize)):
-        return product.forward(
-            _autograd.apply(_autograd.Dropout, (x, None, None), key, drop, dtype, relu), weight, bias
-        )
+    if not method and not shares_input and _rule.keeps_dropped(drop, product, x, dtype):
+        dropped = _autograd.apply(_autograd.Dropout, (x, None, None), key, drop, dtype, True)
+        return product.forward(dropped, weight, bias)
     return _autograd.apply(_autograd.DropoutProduct, (x, weight, bias), key, drop, product, method)
 
 

@@ -74,6 +74,15 @@ def after(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torc
     return _inside(backend, product, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
 
 
+def keeps_dropped(drop: Drop, product: Product, x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether torch's own layer should keep the dropped tensor in place of x, so that it is not made twice."""
+    if drop.activation is not None:
+        return drop.activation == "relu" and x.dtype is dtype  # its slope can be read from the output
+    # A neighbour often keeps x too, so x is the better one to keep, unless it is wider or too small to matter.
+    small = drop.backend == "auto" and isinstance(product, Conv) and x.numel() <= 2**17
+    return small or dtype.itemsize < x.dtype.itemsize
+
+
 def is_dense(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether a convolution should run as a Linear over its pixels. fp32 may not: the two have their own TF32 flags."""
     if not isinstance(product, Conv) or dtype.itemsize != 2 or not _has_kernels(backend, product, x, weight, dtype):

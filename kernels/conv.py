@@ -107,7 +107,7 @@ def weight_parts(
         return out, sums
 
     sizes = pixels * groups, *((outputs, channels) if site == "grad" else (channels, outputs))
-    return tuning.tuned("transposed" if site else "unmasked_transposed", constants, sizes, (x, saved, grad), run)
+    return tuning.tuned("window_transposed" if site else "unmasked_transposed", constants, sizes, (x, saved, grad), run)
 
 
 def store_weight(grad_weight: Tensor, by_tap: Tensor) -> None:

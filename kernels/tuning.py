@@ -35,17 +35,20 @@ class Tile(NamedTuple):
         return {**blocks, "num_warps": self.warps, "num_stages": self.stages}
 
 
-# By where the mask is. A narrow product's `other` is cut to its third dimension.
+# By where the mask is; "transposed" is a weight gradient, and "window" a convolution's own variant.
+# A tile's `other` is cut to the product's third dimension.
 _NARROW = {
     "input": (Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
     "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
     "output": (Tile(64, 128, 64, 4, 1), Tile(64, 64, 64, 4, 1)),
     "both": (Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3, 2), Tile(64, 128, 64, 8, 3, 1)),
+    "window_transposed": (Tile(64, 64, 64, 4, 4),),
     "window": (Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
 _WIDE = {
-    "input": (Tile(128, 64, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
-    "transposed": (Tile(64, 128, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
+    "input": (Tile(128, 64, 128, 8, 3), Tile(64, 64, 128, 4, 2)),
+    "transposed": (Tile(64, 128, 128, 8, 3), Tile(64, 64, 128, 4, 2)),
+    "window_transposed": (Tile(64, 128, 128, 8, 3), Tile(64, 64, 64, 4, 3)),
     "output": (Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3)),
     "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
     "unmasked": (Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),

@@ -100,9 +100,10 @@ def test_dropped_nan_and_inf_become_zero(target, activation, dtype):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_over_their_whole_range(target, activation):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_activations_over_their_whole_range(target, activation, dtype):
     for limit in (1e-3, 1, 6, 100, 1e12):
-        x = torch.linspace(-limit, limit, 2001, device=target.device, requires_grad=True)
+        x = torch.linspace(-limit, limit, 2001, device=target.device, dtype=dtype, requires_grad=True)
         check("dropout", {"x": x}, activation=activation)
 
 

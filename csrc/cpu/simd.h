@@ -2,7 +2,6 @@
 // All of it has internal linkage, so that the linker cannot hand one set's code to another.
 #pragma once
 
-#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -198,15 +197,20 @@ template <>
 struct Math<double> {
   using Scalar = double;
 
-  template <double (*kFunction)(double)>
-  static FD_INLINE Doubles each(Doubles v) {
-    for (int i = 0; i < kLanes<double>; ++i) v[i] = kFunction(v[i]);
-    return v;
-  }
   static FD_INLINE Doubles abs(Doubles v) { return v < 0.0 ? -v : v; }
   static FD_INLINE Doubles reciprocal(Doubles v) { return 1.0 / v; }
-  static FD_INLINE Doubles exp2(Doubles v) { return each<::exp2>(v); }
-  static FD_INLINE Doubles erfc(Doubles v) { return each<::erfc>(v); }
+
+  // As for floats, with the Taylor series of e^x.
+  static FD_INLINE Doubles exp2(Doubles v) {
+    v = v < -1023.0 ? Doubles{} - 1023.0 : v;
+    constexpr double kRound = 0x1.8p52 + 1023;
+    const Doubles shifted = v + kRound, x = (v - (shifted - kRound)) * 0.6931471805599453;
+    double coefficient = 1 / 6227020800.0;  // 1 / 13!
+    Doubles sum = Doubles{} + coefficient;
+    FD_UNROLL
+    for (int n = 13; n > 1; --n) sum = sum * x + (coefficient *= n);
+    return (sum * x + 1.0) * Doubles(Longs(shifted) << 52);
+  }
 };
 
 }  // namespace

@@ -14,7 +14,6 @@ template <class T>
 struct Math {
   using Scalar = T;
   static FD_INLINE T abs(T v) { return ::fabs(v); }
-  static FD_INLINE T erfc(T v) { return ::erfc(v); }
 
   static FD_INLINE T exp2(T v) {
 #ifdef __CUDA_ARCH__
