@@ -9,8 +9,10 @@ python=${PYTHON:-python3}
 results=${1:-build/gpu-check}
 mkdir -p "$results"
 # Compiling is most of the time, so each step runs one process on each core, and none starts workers of its own.
+cores=$(env -u OMP_NUM_THREADS nproc) # nproc obeys that variable
+jobs=$((cores > 16 ? 16 : cores))
 export PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1
-jobs=$(($(nproc) > 16 ? 16 : $(nproc)))
+echo "== $jobs processes"
 failed=()
 
 # step NAME SECONDS COMMAND...: the limits add up to less than 8 minutes.
@@ -38,7 +40,7 @@ fi
 TORCH_CUDA_ARCH_LIST=$arch step build 50 "$python" setup.py build_ext --inplace
 step self-check 30 "$python" -m fastdrop
 # Interrupted, pytest still prints its failures.
-step tests 225 bash -c 'in_shards "$@"' - "$jobs" timeout -s INT 215 "$python" -m pytest -q --tb=short "${tests[@]}"
+step tests 225 bash -c 'in_shards "$@"' - "$jobs" timeout -s INT 215 "$python" -m pytest -q --tb=short --show-capture=no "${tests[@]}"
 step benchmark 170 "$python" -m benchmarks.run --jobs "$jobs" --rounds 5 "${cases[@]}" --csv "$results/results.csv"
 
 cat "$results/self-check.log"

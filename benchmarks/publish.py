@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import report
+from benchmarks.cases import CASES
 
 ROOT = Path(__file__).parents[1]
 Cases = dict[str, report.Rows]
@@ -15,9 +16,13 @@ Cases = dict[str, report.Rows]
 def read(path: Path) -> Cases:
     cases: dict[str, list[dict[str, str]]] = {}
     with path.open(encoding="utf-8-sig", newline="") as file:
-        for row in csv.DictReader(file):
-            cases.setdefault(row["case"], []).append(row)
-    return dict(cases)
+        rows = list(csv.DictReader(file))
+    for row in rows:
+        cases.setdefault(row["case"], []).append(row)
+    order = list(dict.fromkeys(map(str, CASES["cuda" if any(row["gpu_us"] for row in rows) else "cpu"])))
+    return {
+        name: cases[name] for name in sorted(cases, key=lambda name: order.index(name) if name in order else len(order))
+    }
 
 
 def table(cases: Cases) -> str:

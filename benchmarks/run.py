@@ -82,7 +82,17 @@ def _work(cases: list[Case], options: argparse.Namespace, ready: Any = None, tur
                     results = list(_time(case, setup, calls, options.device, options.rounds))
                     print(report.line(results), flush=True)
                     rows += results
+                    _append(options.csv, results)  # at once, so that a time limit loses nothing
     return rows
+
+
+def _append(path: Path | None, rows: list[Row]) -> None:
+    if path:
+        with path.open("a", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            if file.tell() == 0:
+                writer.writeheader()
+            writer.writerows(rows)
 
 
 @contextlib.contextmanager
@@ -126,6 +136,8 @@ def main() -> int:
     if options.op:
         given = {field: value for field in Case._fields if (value := getattr(options, field, None)) is not None}
         cases = [Case(**{field: tuple(v) if isinstance(v, list) else v for field, v in given.items()})]
+    if options.csv:
+        options.csv.write_text("")
     print(report.header(options.device == "cuda"), flush=True)
     if options.jobs == 1:
         rows = _work(cases, options)
@@ -134,12 +146,7 @@ def main() -> int:
         with context.Manager() as manager, context.Pool(jobs) as pool:
             shared = options, manager.Barrier(jobs), manager.Lock()
             shards = pool.starmap(_work, [(cases[job::jobs], *shared) for job in range(jobs)], chunksize=1)
-        rows = [row for case in cases for shard in shards for row in shard if row["case"] == str(case)]
-    if options.csv and rows:
-        with options.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        rows = [row for shard in shards for row in shard]
     return int({row["case"] for row in rows} != set(map(str, cases)))
 
 

@@ -55,7 +55,9 @@ class Linear(NamedTuple):
         return F.linear(x, weight, bias)
 
     def grad_input(self, grad: Tensor, weight: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        return grad.matmul(weight).to(weight.dtype)  # backward may run under another autocast
+        transposed = len(shape) == 2 and strides[0] < strides[1]  # asking the GEMM for that layout saves a copy
+        grad_x = weight.t().mm(grad.t()).t() if transposed else grad.matmul(weight)
+        return grad_x.to(weight.dtype)  # backward may run under another autocast
 
     def grad_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return rows(grad).t().mm(rows(x))

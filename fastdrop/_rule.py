@@ -42,8 +42,11 @@ def _skipping_pays(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> b
     """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
     pixels, channels = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.shape[1]
     outputs = weight.numel() // channels
-    if x.is_cuda:
-        return False
+    if x.is_cuda:  # with less work, its twelve launches cost the host more than the GPU saves
+        aligned = weight.dtype.itemsize == 2 and channels % 16 == 0 and weight.shape[0] % 16 == 0
+        large = pixels >= 4096 and outputs >= 2048 and x.numel() * outputs >= 2**38 and outputs <= 2 * pixels
+        plain = isinstance(product, Linear) or (x.stride(1) == 1 and max(product.stride) == 1)
+        return drop.p >= 0.5 and aligned and large and plain
     if isinstance(product, Conv):  # sample by sample, torch's convolution loses much of its speed
         return drop.p >= 0.5 and pixels // math.prod(product.stride) >= 1024 and outputs >= 2048 and channels >= 256
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
@@ -78,9 +81,9 @@ def keeps_dropped(drop: Drop, product: Product, x: Tensor, dtype: torch.dtype) -
     """Whether torch's own layer should keep the dropped tensor in place of x, so that it is not made twice."""
     if drop.activation is not None:
         return drop.activation == "relu" and x.dtype is dtype  # its slope can be read from the output
-    # A neighbour often keeps x too, so x is the better one to keep, unless it is wider or too small to matter.
-    small = drop.backend == "auto" and isinstance(product, Conv) and x.numel() <= 2**17
-    return small or dtype.itemsize < x.dtype.itemsize
+    # A neighbour often keeps x too, so x is the better one to keep, unless it is wider or the second pass would show.
+    shows = isinstance(product, Conv) and (x.numel() <= 2**17 or (x.is_cpu and bool(drop.shared_dims)))
+    return dtype.itemsize < x.dtype.itemsize or (shows and drop.backend == "auto")
 
 
 def is_dense(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

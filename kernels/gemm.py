@@ -50,7 +50,7 @@ def masked_input_kernel(
     offs_n = first_n + tl.arange(0, BLOCK_N)
     mask = (tl.load(key_ptr), threshold, runs)
 
-    acc = tl.zeros((BLOCK_R, BLOCK_N), tl.float32)
+    acc = zero_sums(BLOCK_R, BLOCK_N, b_ptr.dtype.element_ty)
     sums = zero_sums(BLOCK_M, BLOCK_C, b_ptr.dtype.element_ty)
     for step in range(tl.cdiv(tl.minimum(part_length, K - part * part_length), BLOCK_K)):
         first_k = part * part_length + step * BLOCK_K
@@ -111,7 +111,7 @@ def masked_output_kernel(
     offs_m, offs_c = pid // tiles_c * BLOCK_M + tl.arange(0, BLOCK_M), first_c + tl.arange(0, BLOCK_C)
     in_m, in_c = (offs_m < M)[:, None], (offs_c < C)[None, :]
 
-    acc = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
+    acc = zero_sums(BLOCK_M, BLOCK_C, b_ptr.dtype.element_ty)
     for first_n in range(0, N, BLOCK_N):
         offs_n = first_n + tl.arange(0, BLOCK_N).to(OFFSET)
         a = tl.load(a_ptr + offs_m[:, None] * stride_am + offs_n[None, :] * stride_an, in_m & (offs_n < N)[None, :], 0)
@@ -121,7 +121,9 @@ def masked_output_kernel(
         acc += tl.load(bias_ptr + offs_c[None, :], in_c).to(tl.float32)
 
     offs, inside = offs_m[:, None] * C + offs_c[None, :], in_m & in_c
-    acc = activate_output(acc, saved_ptr, offs, inside, ACTIVATION, BACKWARD) * unpack_scale(scale_bits, tl.float32)
+    acc = activate_output(acc.to(tl.float32), saved_ptr, offs, inside, ACTIVATION, BACKWARD) * unpack_scale(
+        scale_bits, tl.float32
+    )
     mask = (tl.load(key_ptr), threshold, runs)
     store_dropped(acc, s_ptr, residual_ptr, offs, inside, mask, offs_m * C + first_c, 1, GROUPING)
 
@@ -159,13 +161,13 @@ def both_gradients_kernel(
     weight = tl.load(weight_ptr + offs_n[:, None] * C + offs_c[None, :], (offs_n < N)[:, None] & (offs_c < C), 0)
     mask, scale = (tl.load(key_ptr), threshold, runs), unpack_scale(scale_bits, tl.float32)
 
-    acc = tl.zeros((BLOCK_C, BLOCK_N), tl.float32)
+    acc = zero_sums(BLOCK_C, BLOCK_N, weight.dtype)
     for step in range(tl.cdiv(tl.minimum(part_length, M - part * part_length), BLOCK_M)):
         offs_m = part * part_length + step * BLOCK_M + tl.arange(0, BLOCK_M)
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
         grad = tl.load(grad_ptr + offs_m[:, None] * N + offs_n[None, :], (offs_m < M)[:, None] & (offs_n < N), 0)
         x = tl.load(x_ptr + offs, inside, 0)
-        grad_x = dot(grad, weight, tl.zeros((BLOCK_M, BLOCK_C), tl.float32), TF32) * scale
+        grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, weight.dtype), TF32).to(tl.float32) * scale
         if ACTIVATION is not None:
             x, grad_x = activate(x.to(tl.float32), grad_x, ACTIVATION)
         x, grad_x = x.to(weight.dtype), grad_x.to(grad_x_ptr.dtype.element_ty)

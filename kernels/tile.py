@@ -73,7 +73,7 @@ def store_dropped(
 
 @triton.jit
 def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """For a bias's gradient: wider than the terms, because torch's own sum rounds very little."""
+    """An accumulator that is wider than its terms. One long chain in fp32 would round more than torch does."""
     return tl.zeros((ROWS, COLUMNS), tl.float64 if dtype == tl.float32 else tl.float32)
 
 
@@ -85,8 +85,11 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
-        acc = tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
+    """acc + a @ b, for an accumulator from `zero_sums`."""
+    if acc.dtype == tl.float32:
+        acc = tl.dot(a, b, acc)
+    elif TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
+        acc += tl.dot(_round_to_tf32(a), _round_to_tf32(b), input_precision="tf32").to(tl.float64)
     else:
-        acc = tl.dot(a, b, acc, input_precision="ieee")
+        acc += tl.dot(a, b, input_precision="ieee").to(tl.float64)
     return acc

@@ -38,10 +38,10 @@ class Tile(NamedTuple):
 # By where the mask is; "transposed" is a weight gradient, and "window" a convolution's own variant.
 # A tile's `other` is cut to the product's third dimension.
 _NARROW = {
-    "input": (Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
+    "input": (Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 8, 4, 2)),
     "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
     "output": (Tile(64, 128, 64, 4, 1), Tile(64, 64, 64, 4, 1)),
-    "both": (Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3, 2), Tile(64, 128, 64, 8, 3, 1)),
+    "both": (Tile(64, 64, 64, 4, 3, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 4, 3)),
     "window_transposed": (Tile(64, 64, 64, 4, 4),),
     "window": (Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
@@ -52,7 +52,7 @@ _WIDE = {
     "output": (Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3)),
     "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
     "unmasked": (Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
-    "unmasked_transposed": (Tile(64, 256, 128, 8, 3), Tile(64, 128, 128, 8, 3), Tile(64, 64, 128, 4, 3)),
+    "unmasked_transposed": (Tile(64, 128, 128, 4, 3, 2), Tile(64, 128, 256, 8, 3, 2), Tile(64, 64, 128, 4, 3)),
 }
 
 
@@ -85,7 +85,8 @@ def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip) -> tup
     """The candidates, best guess first. `other` is the product's third dimension."""
     width = max(16, triton.next_power_of_2(other))
     if slow:  # with a Philox call or a row of multiplies unrolled for each element, a large tile takes ages to compile
-        return (Tile(32, 32, width if role == "both" else min(width, 32), 4, 2),)
+        rows = 16 if role.endswith("transposed") else 32  # a shorter fp32 chain rounds less
+        return (Tile(rows, 32, width if role == "both" else min(width, 32), 4, 2),)
     table = _NARROW if width <= 64 and role in _NARROW else _WIDE
     candidates = (tile._replace(other=min(tile.other, width)) for tile in table[role])
     return tuple(tile for tile in candidates if _shared_bytes(role, tile, has_saved) <= chip.shared_bytes)

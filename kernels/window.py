@@ -119,7 +119,7 @@ def conv_kernel(
     dtype: tl.constexpr = weight_ptr.dtype.element_ty
     weight_ptr += group * weight_strides[0] + offs_r[None, :] * weight_strides[1]
 
-    acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    acc = zero_sums(BLOCK_M, BLOCK_R, dtype)
     for step in range(steps * (TAPS_H * TAPS_W)):
         tap, first_s = step % (TAPS_H * TAPS_W), tl.cast(step // (TAPS_H * TAPS_W), OFFSET) * BLOCK_S
         source_h, in_h = _reach(h, tap // TAPS_W, source[0][1], geometry[0], BACKWARD)
@@ -141,7 +141,7 @@ def conv_kernel(
     rows, step_r = _offset(n, h, w, result), result[1][1]
     offs, inside = rows[:, None] + offs_r[None, :] * step_r, in_m[:, None] & in_r[None, :]
     if SITE == "result":
-        acc = activate_output(acc, saved_ptr, offs, inside, ACTIVATION, BACKWARD) * scale
+        acc = activate_output(acc.to(tl.float32), saved_ptr, offs, inside, ACTIVATION, BACKWARD) * scale
         store_dropped(acc, result_ptr, None, offs, inside, mask, rows + first_r * step_r, step_r, GROUPING)
     else:
         tl.store(result_ptr + offs, acc, inside)
@@ -194,7 +194,7 @@ def conv_weight_kernel(
     n, h, w = _pixel(group * M + first_m + tl.arange(0, BLOCK_M), grad)
     step_n, step_h, step_w = _pixel(tl.cast(BLOCK_M, OFFSET), grad)
 
-    acc = tl.zeros((BLOCK_G, BLOCK_X), tl.float32)
+    acc = zero_sums(BLOCK_G, BLOCK_X, DTYPE)
     sums = zero_sums(BLOCK_M, BLOCK_G, DTYPE)
     for done in range(0, length, BLOCK_M):
         in_m = tl.arange(0, BLOCK_M) < length - done
