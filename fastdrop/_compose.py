@@ -140,7 +140,7 @@ def product_dropout(
         x, weight, dims = _over_pixels(x, weight, dims)
         return product_dropout(Linear(), x, weight, bias, p, activation, dims, key, dtype).movedim(-1, 1)
     bias, bias_dim = bias if bias is None else _cast(bias, dtype), product.channel_dim(x)
-    method = _rule.after(backend, product, x, weight, dtype)
+    method = _rule.after(backend, activation, product, x, weight, dtype)
     if not method or (residual is not None and residual.dtype is torch.float64):
         # The stream adds the bias where torch would spend a pass on it, and would round no less often.
         if x.is_cuda and product.groups == 1 if isinstance(product, Conv) else dtype.itemsize > 2:

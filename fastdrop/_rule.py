@@ -70,9 +70,10 @@ def before(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> str:
     return _inside(drop.backend, product, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
 
 
-def after(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> str:
-    """For a dropout on the product's output."""
-    if not _has_kernels(backend, product, x, weight, dtype):
+def after(backend: str, activation: str | None, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> str:
+    """For a dropout on the product's output. Inside, each of the three products would work out the activation."""
+    costly = activation not in (None, "relu") and backend != "triton"
+    if costly or not _has_kernels(backend, product, x, weight, dtype):
         return ""
     return _inside(backend, product, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
 

@@ -11,13 +11,13 @@ from fastdrop._spec import Drop
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def method(device, dtype, x, weight, shared_dims=(), p=0.5, before=True):
+def method(device, dtype, x, weight, shared_dims=(), p=0.5, before=True, activation=None):
     with FakeTensorMode():
         x, weight = torch.empty(x, device=device, dtype=dtype), torch.empty(weight, device=device, dtype=dtype)
         product = Linear() if weight.dim() == 2 else Conv((1, 1), (1, 1), (1, 1), 1)
         if before:
-            return _rule.before(Drop(p, None, shared_dims, x.stride(), 0, "auto"), product, x, weight)
-        return _rule.after("auto", product, x, weight, dtype)
+            return _rule.before(Drop(p, activation, shared_dims, x.stride(), 0, "auto"), product, x, weight)
+        return _rule.after("auto", activation, product, x, weight, dtype)
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,7 @@ def _ampere_or_newer(monkeypatch):
         (("cuda", BF16, (8192, 4099), (16, 4099)), ""),
         (("cuda", FP32, (8192, 4096), (16, 4096)), ""),
         (("cuda", BF16, (8192, 64), (4096, 64), (), 0.5, False), "linear"),
+        (("cuda", BF16, (8192, 64), (4096, 64), (), 0.5, False, "gelu"), ""),
         (("cuda", BF16, (8192, 4096), (4096, 4096), (), 0.5, False), ""),
         (("cuda", BF16, (128, 256, 32, 32), (16, 256, 3, 3)), ""),
         (("cuda", BF16, (16384, 4096), (4096, 4096), (0,)), "skip"),
