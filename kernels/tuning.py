@@ -39,10 +39,10 @@ class Tile(NamedTuple):
 # A tile's `other` is cut to the product's third dimension.
 _NARROW = {
     "input": (Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 8, 4, 2)),
-    "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 4)),
+    "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 3)),
     "output": (Tile(64, 128, 64, 4, 1), Tile(64, 64, 64, 4, 1)),
     "both": (Tile(64, 64, 64, 4, 3, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 4, 3)),
-    "window_transposed": (Tile(64, 64, 64, 4, 4),),
+    "window_transposed": (Tile(64, 64, 64, 4, 3),),
     "window": (Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
 _WIDE = {

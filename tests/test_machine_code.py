@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.kernel_report import SHARED_BYTES
 from fastdrop import _native
+from fastdrop.kernels import tuning
 
 
 def report(arguments):
@@ -54,3 +55,10 @@ def test_only_tf32_puts_fp32_on_tensor_cores(dtype):
 def test_the_largest_tiles_fit_in_shared_memory(arch, activation):
     rows = report(f"--arch {arch} --others 64 1024 {activation}")
     assert products(rows) and [row for row in rows if row["shared_bytes"] > SHARED_BYTES[arch]] == []
+
+
+@pytest.mark.parametrize("role", sorted({*tuning._NARROW, *tuning._WIDE}))
+def test_the_smallest_chip_has_a_tile_for_every_product(role):
+    chip = tuning.Chip(1, min(SHARED_BYTES.values()))
+    for other in (1, 32, 64) if role == "both" else (1, 32, 64, 128, 4096):
+        assert tuning.tiles(role, other, False, role in ("input", "transposed", "window_transposed"), chip), other
