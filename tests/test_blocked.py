@@ -24,7 +24,7 @@ def test_matches_oracle(several_blocks, dtype, width):
 
 
 @pytest.mark.parametrize("activation", [None, "gelu"])
-@pytest.mark.parametrize("wanted", [{"x"}, {"weight"}, {"x", "weight"}], ids=str)
+@pytest.mark.parametrize("wanted", [["x"], ["weight"], ["x", "weight"]], ids=str)
 def test_each_gradient_with_a_cast_and_no_bias(several_blocks, activation, wanted):
     tensors = operands("dropout_linear", rows=(300,))
     tensors = {"x": tensors["x"].bfloat16(), "weight": tensors["weight"]}
