@@ -81,11 +81,13 @@ def dtensors(rank, mesh):
     weight = distribute_tensor(torch.randn(6, 8), mesh, [Replicate()]).requires_grad_()
     for placement in (Shard(0), Shard(1), Replicate()):
         x = distribute_tensor(torch.randn(2, 4, 8), mesh, [placement]).requires_grad_()
-        for ours, theirs in (
+        pairs = (
             (fastdrop.Dropout(), nn.Dropout()),
             (lambda x: functional.dropout_linear(x, weight), lambda x: F.linear(F.dropout(x), weight)),
             (lambda x: functional.linear_dropout(x, weight), lambda x: F.dropout(F.linear(x, weight))),
-        ):
+        )
+        # torch 2.11 has no Linear for an input that is sharded in the middle.
+        for ours, theirs in pairs[:1] if placement == Shard(1) else pairs:
             results = []
             for function in (ours, theirs):
                 torch.manual_seed(1)
