@@ -99,9 +99,8 @@ def dropout_product(
     dims: Dims,
     key: Tensor | None,
     dtype: torch.dtype,
-    shares_input: bool = False,
 ) -> Tensor:
-    """The product runs in `dtype`. With `shares_input`, other layers keep x too, so keeping it is free."""
+    """The product runs in `dtype`."""
     weight, bias = _cast(weight, dtype), bias if bias is None else _cast(bias, dtype)
     backend = choose(key, dims, x, weight, bias)
     if backend in _UNFUSED or not _has_kernel(x.dtype, dtype):
@@ -115,9 +114,11 @@ def dropout_product(
     key = _own_key(x, key)
     drop = Drop(p, activation, dims, dense_strides(x), 0, backend)
     method = _rule.before(drop, product, x, weight)
-    if not method and not shares_input and _rule.keeps_dropped(drop, product, x, dtype):
-        dropped = _autograd.apply(_autograd.Dropout, (x, None, None), key, drop, dtype, True)
-        return product.forward(dropped, weight, bias)
+    if activation in (None, "relu"):  # stock layers keep a tensor of their own, so x may change before backward
+        if not method and (activation is None or x.dtype is dtype):
+            dropped = _autograd.apply(_autograd.Dropout, (x, None, None), key, drop, dtype, True)
+            return product.forward(dropped, weight, bias)
+        x = x.clone()
     return _autograd.apply(_autograd.DropoutProduct, (x, weight, bias), key, drop, product, method)
 
 

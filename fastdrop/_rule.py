@@ -47,6 +47,8 @@ def _skipping_pays(drop: Drop, product: Product, x: Tensor, weight: Tensor) -> b
         large = pixels >= 4096 and outputs >= 2048 and x.numel() * outputs >= 2**38 and outputs <= 2 * pixels
         plain = isinstance(product, Linear) or (x.stride(1) == 1 and max(product.stride) == 1)
         return drop.p >= 0.5 and aligned and large and plain
+    if weight.dtype.itemsize == 2:  # torch's 16-bit convolution backward is wrong for most channel counts
+        return False
     if isinstance(product, Conv):  # sample by sample, torch's convolution loses much of its speed
         return drop.p >= 0.5 and pixels // math.prod(product.stride) >= 1024 and outputs >= 2048 and channels >= 256
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
@@ -76,15 +78,6 @@ def after(backend: str, activation: str | None, product: Product, x: Tensor, wei
     if costly or not _has_kernels(backend, product, x, weight, dtype):
         return ""
     return _inside(backend, product, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
-
-
-def keeps_dropped(drop: Drop, product: Product, x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether torch's own layer should keep the dropped tensor in place of x, so that it is not made twice."""
-    if drop.activation is not None:
-        return drop.activation == "relu" and x.dtype is dtype  # its slope can be read from the output
-    # A neighbour often keeps x too, so x is the better one to keep, unless it is wider or the second pass would show.
-    shows = isinstance(product, Conv) and (x.numel() <= 2**17 or (x.is_cpu and bool(drop.shared_dims)))
-    return dtype.itemsize < x.dtype.itemsize or (shows and drop.backend == "auto")
 
 
 def is_dense(backend: str, product: Product, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

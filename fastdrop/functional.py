@@ -116,8 +116,7 @@ def dropout_linear(
     cast = _autocast_dtype(x, weight, compute_dtype) or compute_dtype
     _checks.linear(x, weight, bias, None if cast else x.dtype)
     if training and p > 0:
-        shares = compute_dtype is not None
-        return _compose.dropout_product(_LINEAR, x, weight, bias, p, activation, dims, key, cast or x.dtype, shares)
+        return _compose.dropout_product(_LINEAR, x, weight, bias, p, activation, dims, key, cast or x.dtype)
     if compute_dtype is None:
         return F.linear(_reference.activate(x, activation), weight, bias)
     x = _reference.activate(x.to(torch.promote_types(x.dtype, compute_dtype)), activation)
