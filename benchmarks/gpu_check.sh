@@ -34,7 +34,7 @@ export -f in_shards
 if arch=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())' 2>/dev/null); then
   tests=(-m gpu) cases=()
 else
-  arch=9.0 tests=(tests/test_modules.py) cases=(--only '^dropout 64 ' --rounds 1)
+  arch=9.0 tests=(tests/modules/test_modules.py) cases=(--only '^dropout 64 ' --rounds 1)
 fi
 
 TORCH_CUDA_ARCH_LIST=$arch step build 50 "$python" setup.py build_ext --inplace

@@ -19,7 +19,7 @@ if importlib.util.find_spec("hypothesis"):
     settings.register_profile("seeded", derandomize=True, **quick)
     settings.load_profile("seeded")
 else:  # the GPU check asks for no more than pytest
-    collect_ignore = ["test_properties.py", "test_sequential.py"]
+    collect_ignore = ["ops/test_properties.py", "modules/test_sequential.py"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -6,7 +6,7 @@ import inspect
 
 import pytest
 import torch
-from conversion import (
+from model_zoo import (
     CASES,
     COUNTED,
     Case,

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from conversion import CASES, Case, P, build, step, with_fastdrop_masks
+from model_zoo import CASES, Case, P, build, step, with_fastdrop_masks
 from oracle import assert_as_exact, error_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -5,7 +5,7 @@ from types import MethodType
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion import Case, P, assert_converts, build, details, record_calls, statuses, step, with_fastdrop_masks
+from model_zoo import Case, P, assert_converts, build, details, record_calls, statuses, step, with_fastdrop_masks
 from torch import float16, nn
 
 import fastdrop
