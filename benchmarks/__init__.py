@@ -1,0 +1,1 @@
+"""Scripts that time fastdrop and read its machine code."""
