@@ -3,13 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 ARGS ?=
+# Which tests run, as for `pytest -m`. ARGS=--exhaustive runs every combination of their parameters.
+MARKS ?= not slow
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
 .PHONY: test lint demo bench kernel-report
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup -m '$(MARKS)' $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -2,8 +2,10 @@ import importlib.util
 import os
 from typing import NamedTuple
 
+import pairwise
 import pytest
 import torch
+import torch_settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
@@ -22,6 +24,7 @@ else:  # the GPU check asks for no more than pytest
     collect_ignore = ["ops/test_properties.py", "modules/test_sequential.py"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TRITON_MARKS = GPU if torch.cuda.is_available() else []
@@ -48,14 +51,20 @@ CPU = pytest.param(Target("native", "cpu"), id="cpu")
 CUDA = pytest.param(Target("native", "cuda"), id="cuda", marks=GPU)
 TRITON = pytest.param(Target("triton", TRITON_DEVICE), id="triton", marks=TRITON_MARKS)
 BUILDS = [_build(name) for name in ("avx512", "avx2", "portable", "cuda_on_host")]
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
 
 
 def pytest_addoption(parser):
     parser.addoption("--shard", type=int, nargs=2, default=(0, 1), help="I N: run every Nth test from the Ith")
+    parser.addoption("--exhaustive", action="store_true", help="run every combination of parameters, not every pair")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        spare = pairwise.redundant(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in spare])
+        items[:] = [item for item in items if item not in spare]
     index, count = config.getoption("shard")
     items[:] = items[index::count]
 
@@ -81,6 +90,12 @@ def target(request, monkeypatch):
 @pytest.fixture(params=[CPU, CUDA, TRITON])
 def kernels(request, monkeypatch):
     """Each kernel backend once, for what does not depend on the instruction set."""
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[CPU, TRITON])
+def skipping_kernels(request, monkeypatch):
+    """The backends that can leave dropped channels out."""
     yield from _enter(request.param, monkeypatch)
 
 
@@ -122,9 +137,24 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def scratch_settings():
+    """Lets a test change torch's global settings. monkeypatch cannot undo a TF32 flag, which writes several."""
+    saved = torch_settings.snapshot()
+    yield
+    torch_settings.restore(saved)
+
+
 @pytest.fixture(autouse=True)
-def _seeded(monkeypatch, request):
+def _no_leaked_settings():
+    saved = torch_settings.snapshot()
+    yield
+    if changed := torch_settings.restore(saved):
+        pytest.fail(f"the test left torch's settings changed: {changed}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _seeded(_no_leaked_settings, monkeypatch, request):  # in this order, so that monkeypatch is undone before the check
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if "autotune" not in request.keywords:  # timing compiles every tile; the tile tests cover each of them
         monkeypatch.setattr(tuning, "fastest", lambda key, candidates, run, device: run(candidates[0]))

@@ -51,6 +51,7 @@ def test_a_bad_file_is_named(tmp_path, encode, cause):
 
 
 @pytest.mark.parametrize("optimizer", mnist.OPTIMIZERS)
+@pytest.mark.slow
 def test_study_with_every_option(tmp_path, capsys, optimizer):
     write(tmp_path)
     options = f"--optimizer {optimizer} --epochs 3 --patience 1 --batch-size 18 --batch-wide --seeds 2 --p-hidden 0.3"
@@ -59,12 +60,14 @@ def test_study_with_every_option(tmp_path, capsys, optimizer):
     assert (tmp_path / "curves.png").stat().st_size > 0
 
 
+@pytest.mark.slow
 def test_autoencoder_restores_pixels(tmp_path, capsys):
     autoencoder.main(["--epochs", "5", "--picture", str(tmp_path / "digits.png")])
     blanked, restored = map(float, re.findall(r"0\.\d+", capsys.readouterr().out)[:2])
     assert restored < blanked
 
 
+@pytest.mark.slow
 def test_averaging_sampled_networks_helps(capsys):
     monte_carlo.main(["--epochs", "2"])
     _, one, _, fifty = map(float, re.findall(r"loss (\d+\.\d+)", capsys.readouterr().out))

@@ -23,17 +23,19 @@ def python(code):
     return result
 
 
+@pytest.mark.slow
 def test_import_neither_loads_triton_nor_starts_cuda():
     code = "import sys, torch, fastdrop; print('triton' in sys.modules, torch.cuda.is_initialized())"
     assert python(code).stdout.split() == ["False", "False"]
 
 
-def test_self_check_reports_each_backend(capsys):
+@pytest.mark.torch_version
+def test_self_check_reports_each_backend(capsys, scratch_settings):
     assert __main__.main() == 0
     assert re.search(r"cpu \(\w+, \d+ threads\)\n  native: matches the reference\n  triton: ", capsys.readouterr().out)
 
 
-def test_self_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
+def test_self_check_fails_on_a_wrong_kernel(capsys, monkeypatch, scratch_settings):
     stream = _native.stream
     monkeypatch.setattr(_native, "stream", lambda drop, key, *rest: stream(drop, key + 1, *rest))
     assert __main__.main() == 1 and "native: FAILED" in capsys.readouterr().out

@@ -45,6 +45,7 @@ def philox_kernel(ptr):
 
 
 @pytest.mark.parametrize(("counter", "key", "output"), KNOWN_ANSWERS)
+@pytest.mark.torch_version
 def test_triton_philox(triton_target, counter, key, output):
     words = torch.tensor(counter + key, device=triton_target.device)
     philox_kernel[(1,)](words)
@@ -68,6 +69,7 @@ def far_tile_kernel(out_ptr, key_ptr, first, threshold, GROUPING: tl.constexpr):
 
 @pytest.mark.parametrize("first", [2**31, 2**32 - 128, 2**35 - 128, 2**50])
 @pytest.mark.parametrize("grouping", [triton_mask.BLOCKS.value, triton_mask.SCATTERED.value])
+@pytest.mark.torch_version
 def test_triton_positions_are_64_bit(triton_target, first, grouping):
     key, out = fastdrop.new_key(triton_target.device), torch.empty(32, 8, device=triton_target.device)
     far_tile_kernel[(1,)](out, key, first, _spec.threshold(0.3), grouping)
@@ -76,6 +78,7 @@ def test_triton_positions_are_64_bit(triton_target, first, grouping):
 
 @pytest.mark.parametrize("p", [1e-5, 0.1, 0.5, 1 - 2**-17, 1 - 2**-16])
 @pytest.mark.parametrize("key", [7, -1, 2**63 - 1, 0x299F31D0A4093822])
+@pytest.mark.torch_version
 def test_one_mask_on_every_backend_and_dtype(target, p, key):
     key, size = torch.tensor([key]), 2**13 if target.interpreted else 2**19
     expected = fastdrop.keep_mask(torch.empty(size), p, key)
@@ -128,6 +131,7 @@ def test_no_correlation(device):
         assert_independent(drawn(2**18, 0.5, key, device), drawn(2**18, 0.5, key + step, device))
 
 
+@pytest.mark.torch_version
 def test_seeding_reproduces_masks(device):
     generator = torch if device == "cpu" else torch.cuda
     torch.manual_seed(3)

@@ -12,22 +12,21 @@ from fastdrop._spec import Drop
 
 
 @pytest.fixture
-def skipping(kernels, monkeypatch, launches):
+def skipping(skipping_kernels, monkeypatch, launches):
     """A device on which every call that can skip does, and a check afterwards that one did."""
-    if kernels.backend == "native" and kernels.device == "cuda":
-        pytest.skip("the native backend streams on a GPU")
     compactions, groups = [], _skip._groups
     monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
     monkeypatch.setattr(_skip, "_groups", lambda *arguments: compactions.append(1) or groups(*arguments))
     # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    yield kernels.device
+    yield skipping_kernels.device
     assert compactions or any(name == "index_kernel" for name, _, _ in launches)
 
 
 @pytest.mark.parametrize("shared_dims", [(0,), (1,), (0, 1)], ids=str)
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.torch_version
 def test_linear(skipping, shared_dims, activation, dtype):
     tensors = operands("dropout_linear", skipping, dtype, width=37)
     check("dropout_linear", tensors, 0.5, shared_dims, activation=activation)
@@ -36,6 +35,7 @@ def test_linear(skipping, shared_dims, activation, dtype):
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}], ids=str)
+@pytest.mark.torch_version
 def test_convolution(skipping, channels_last, activation, geometry):
     tensors = images(skipping, torch.float32, (3, 20, 6, 7), 10, (3, 2), channels_last)
     out = check("dropout_conv", tensors, 0.5, (2, 3), activation=activation, **geometry)["out"]

@@ -9,7 +9,8 @@ import fastdrop
 from fastdrop import functional
 from fastdrop.kernels import launch
 
-ops = pytest.mark.parametrize("op", ["dropout_conv", "conv_dropout"])
+OPS = ["dropout_conv", "conv_dropout"]
+ops = pytest.mark.parametrize("op", OPS)
 layouts = pytest.mark.parametrize("channels_last", [True, False])
 
 
@@ -17,14 +18,27 @@ def names(launches):
     return [name for name, _, _ in launches]
 
 
+def check_fused(launches, op, tensors):
+    check(op, tensors, activation="gelu" if tensors["x"].shape[1] > 16 else None, padding=(1, 0))
+    assert names(launches) == ["conv_kernel", "conv_kernel", "conv_weight_kernel"]
+
+
+@pytest.mark.parametrize(("op", "channels", "outputs"), [(op, *size) for op in OPS for size in [(16, 24), (72, 136)]])
+def test_every_16_bit_tile(triton_target, each_tile, launches, op, channels, outputs):
+    tensors = images(triton_target.device, torch.float16, (2, channels, 9, 8), outputs, (2, 2), channels_last=True)
+    check_fused(launches, op, tensors)
+
+
 @ops
 @layouts
-@pytest.mark.parametrize(("channels", "outputs"), [(16, 24), (13, 5), (72, 136)])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_every_tile(triton_target, each_tile, launches, op, channels_last, channels, outputs, dtype):
-    tensors = images(triton_target.device, dtype, (2, channels, 9, 8), outputs, (2, 2), channels_last)
-    check(op, tensors, activation="gelu" if channels > 16 else None, padding=(1, 0))
-    assert names(launches) == ["conv_kernel", "conv_kernel", "conv_weight_kernel"]
+@pytest.mark.parametrize(
+    ("dtype", "channels", "outputs"),
+    [(torch.float16, 13, 5), (torch.float16, 40, 40), (torch.float32, 13, 5), (torch.float32, 40, 40)],
+    ids=str,
+)
+def test_the_small_tile(triton_target, launches, op, channels_last, dtype, channels, outputs):
+    """It is the only one for fp32, and for a mask made an element at a time: odd channels, or channels first."""
+    check_fused(launches, op, images(triton_target.device, dtype, (2, channels, 5, 4), outputs, (2, 2), channels_last))
 
 
 @ops
@@ -34,13 +48,13 @@ def test_every_tile(triton_target, each_tile, launches, op, channels_last, chann
 )
 @pytest.mark.parametrize("shared_dims", [(), (1,), (0, 3)], ids=str)
 def test_geometry_and_shared_masks(triton_target, op, channels_last, geometry, shared_dims):
-    tensors = images(triton_target.device, torch.float16, (3, 8, 7, 10), 16, (3, 2), channels_last)
+    tensors = images(triton_target.device, torch.float16, (2, 8, 5, 6), 16, (3, 2), channels_last)
     check(op, tensors, shared_dims=shared_dims, activation="relu", **geometry)
 
 
 @ops
 def test_one_dimension_with_a_split_sum(triton_target, launches, op):
-    check(op, images(triton_target.device, torch.float32, (3, 4, 450), 6, (3,)), stride=2, padding=1)
+    check(op, images(triton_target.device, torch.float32, (2, 4, 134), 6, (3,)), stride=2, padding=1)
     assert launches[-1][2]["out_ptr"].shape[1] > 1
 
 
@@ -49,7 +63,7 @@ def test_one_dimension_with_a_split_sum(triton_target, launches, op):
 def test_every_window_sees_one_decision(triton_target, channels_last, channels):
     """Each output channel copies one tap of one input channel, so the output is the unfolded mask."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    x = torch.ones(2, channels, 4, 5, device=triton_target.device, dtype=torch.float16).to(memory_format=layout)
+    x = torch.ones(2, channels, 3, 2, device=triton_target.device, dtype=torch.float16).to(memory_format=layout)
     key = fastdrop.new_key(x.device)
     weight = torch.eye(channels * 4).view(-1, channels, 2, 2).to(x)
     expected = F.unfold(fastdrop.keep_mask(x, 0.5, key) * 2.0, 2, padding=1)
@@ -75,6 +89,7 @@ def test_groups_and_three_dimensions_stream(triton_target, launches, op):
 
 @ops
 @pytest.mark.parametrize("shared_dims", [(), (2, 3)], ids=str)
+@pytest.mark.torch_version
 def test_64_bit_offsets(triton_target, monkeypatch, launches, op, shared_dims):
     monkeypatch.setattr(launch, "NARROW_OFFSETS", 0)
     tensors = images(triton_target.device, torch.float16, (2, 16, 6, 5), 8, (3, 3), True)

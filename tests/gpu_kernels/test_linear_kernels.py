@@ -1,5 +1,7 @@
 """The Triton GEMMs that make the mask themselves: every tile and every split."""
 
+import itertools
+
 import pytest
 import torch
 from oracle import check, operands
@@ -8,7 +10,8 @@ import fastdrop
 from fastdrop import functional
 from fastdrop.kernels import launch, tuning
 
-ops = pytest.mark.parametrize("op", ["dropout_linear", "linear_dropout"])
+OPS = ["dropout_linear", "linear_dropout"]
+ops = pytest.mark.parametrize("op", OPS)
 
 
 def around(op, device, dtype, rows, columns, other):
@@ -17,13 +20,24 @@ def around(op, device, dtype, rows, columns, other):
     return operands(op, device, dtype, width, outputs, (rows,))
 
 
-@ops
-@pytest.mark.parametrize(("columns", "other"), [(136, 5), (131, 32), (144, 48), (136, 200)])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_every_tile(triton_target, each_tile, launches, op, columns, other, dtype):
-    check(op, around(op, triton_target.device, dtype, 133, columns, other), activation="gelu" if other > 32 else None)
+def check_fused(launches, op, device, dtype, rows, columns, other):
+    check(op, around(op, device, dtype, rows, columns, other), activation="gelu" if other > 32 else None)
     backward = ["both"] if op == "dropout_linear" and other <= 64 else ["masked"] * 2
     assert [name.split("_")[0] for name, _, _ in launches] == ["masked", *backward]
+
+
+# The op and the sizes together pick the table of tiles, so they are one parameter.
+@pytest.mark.parametrize(
+    ("op", "sizes"), list(itertools.product(OPS, [(136, 5), (131, 32), (144, 48), (136, 200)])), ids=str
+)
+def test_every_16_bit_tile(triton_target, each_tile, launches, op, sizes):
+    check_fused(launches, op, triton_target.device, torch.float16, 133, *sizes)
+
+
+@ops
+@pytest.mark.parametrize("sizes", [(40, 5), (35, 32), (48, 48), (40, 72)], ids=str)
+def test_the_fp32_tile(triton_target, launches, op, sizes):
+    check_fused(launches, op, triton_target.device, torch.float32, 37, *sizes)
 
 
 @ops
@@ -55,6 +69,7 @@ def test_a_long_sum_is_split(triton_target, launches, op, rows, columns):
 
 @pytest.mark.parametrize("wanted", ["x", "weight"])
 @pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.torch_version
 def test_one_gradient_of_a_narrow_layer(triton_target, each_tile, launches, wanted, activation):
     tensors = around("dropout_linear", triton_target.device, torch.float16, 133, 144, 16)
     check(
@@ -64,6 +79,7 @@ def test_one_gradient_of_a_narrow_layer(triton_target, each_tile, launches, want
 
 
 @ops
+@pytest.mark.torch_version
 def test_64_bit_offsets(triton_target, monkeypatch, launches, op):
     monkeypatch.setattr(launch, "NARROW_OFFSETS", 0)
     check(op, around(op, triton_target.device, torch.float16, 70, 72, 20), activation="gelu")

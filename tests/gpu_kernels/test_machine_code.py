@@ -1,5 +1,6 @@
 """What the GPU kernels compile to. It needs no GPU."""
 
+import itertools
 import json
 import os
 import shutil
@@ -26,7 +27,14 @@ def products(rows):
     return [row for row in rows if row["function"].startswith(("masked", "both", "conv"))]
 
 
+def sampled(names, sample, *axes):
+    """A kernel takes a second to compile, so even pairs are too many: the axes' product waits for --exhaustive."""
+    product = [pytest.param(*case, marks=pytest.mark.exhaustive) for case in itertools.product(*axes)]
+    return pytest.mark.parametrize(names, [*sample, *product])
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.slow
 def test_cuda_kernels_are_built_and_lean():
     assert _native.has_cuda()
     rows = {row["kernel"]: row for row in report("--families")}
@@ -34,26 +42,52 @@ def test_cuda_kernels_are_built_and_lean():
     assert rows["cuda plain"]["per_element"] <= 16
 
 
-@pytest.mark.parametrize("family", ["linear", "conv", "skip"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_products_on_sm_90(family, dtype):
-    rows = products(report(f"--families {family} --dtype {dtype} --others 16 32 64 1024"))
+@sampled(
+    ("family", "dtype", "others"),
+    [
+        ("linear", "bfloat16", "16 64 1024"),
+        ("linear", "float16", "32"),
+        ("conv skip", "bfloat16", "64"),
+        ("conv skip", "float16", "1024"),
+    ],
+    ["linear", "conv", "skip"],
+    ["bfloat16", "float16"],
+    ["16 32 64 1024"],
+)
+@pytest.mark.slow
+def test_16_bit_products_on_sm_90(family, dtype, others):
+    rows = products(report(f"--families {family} --dtype {dtype} --others {others}"))
     assert rows
     for row in rows:
         assert row["tensor_cores"] and row["wide_loads"] and not row["spilled_bytes"], row
         assert row["shared_bytes"] <= SHARED_BYTES[90], row
 
 
-@pytest.mark.parametrize("dtype", ["float32", "tf32"])
-def test_only_tf32_puts_fp32_on_tensor_cores(dtype):
-    rows = products(report(f"--dtype {dtype} --others 16 1024 --activation silu"))
+@sampled(
+    ("dtype", "options"),
+    [("float32", "--others 16"), ("tf32", "--others 1024 --families linear conv")],
+    ["float32", "tf32"],
+    ["--others 16 1024"],
+)
+@pytest.mark.slow
+def test_only_tf32_puts_fp32_on_tensor_cores(dtype, options):
+    rows = products(report(f"--dtype {dtype} {options} --activation silu"))
     assert {row["tensor_cores"] for row in rows} == {dtype == "tf32"}
 
 
-@pytest.mark.parametrize("arch", [80, 86, 90, 100])
-@pytest.mark.parametrize("activation", ["", "--activation relu"])
-def test_the_largest_tiles_fit_in_shared_memory(arch, activation):
-    rows = report(f"--arch {arch} --others 64 1024 {activation}")
+@sampled(
+    ("arch", "options"),
+    [
+        (86, "--others 64 1024 --activation relu"),  # the least memory, and a saved tensor beside the operand
+        pytest.param(80, "--others 1024 --families skip", marks=pytest.mark.torch_version),
+        (100, "--others 1024 --families linear --activation relu"),
+    ],
+    [80, 86, 90, 100],
+    [f"--others 1024 64{activation}" for activation in ("", " --activation relu")],
+)
+@pytest.mark.slow
+def test_the_largest_tiles_fit_in_shared_memory(arch, options):
+    rows = report(f"--arch {arch} {options}")
     assert products(rows) and [row for row in rows if row["shared_bytes"] > SHARED_BYTES[arch]] == []
 
 

@@ -42,6 +42,7 @@ def test_change_between_passes_raises_or_is_harmless(kernels, op, activation):
 
 @ops
 @activations
+@pytest.mark.torch_version
 def test_output_can_be_changed_in_place(kernels, op, activation):
     check(op, operands(op, kernels.device), activation=activation, wrap=lambda f: lambda **t: f(**t).mul_(2) / 2)
 
@@ -62,6 +63,7 @@ def test_each_backward_uses_its_own_mask(kernels, op):
 
 @activations
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t[1:], lambda t: t[..., ::2], lambda t: t.transpose(0, 2)])
+@pytest.mark.torch_version
 def test_in_place(target, activation, view):
     def in_place(function):
         def call(x):
@@ -79,6 +81,7 @@ def test_in_place(target, activation, view):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.torch_version
 def test_refused_in_place_call_changes_nothing(target):
     x = torch.randn(50, device=target.device, requires_grad=True)
     before = x.detach().clone()
@@ -119,7 +122,8 @@ def test_compute_dtype_shares_the_input(device):
 @ops
 def test_deterministic_mode_gives_equal_bits(kernels, op, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    tensors, key = operands(op, kernels.device, rows=(4, 150)), fastdrop.new_key(kernels.device)
+    rows = (2, 5) if kernels.interpreted else (4, 150)  # the interpreter's programs run in turn, and cannot race
+    tensors, key = operands(op, kernels.device, rows=rows), fastdrop.new_key(kernels.device)
     torch.use_deterministic_algorithms(True)
     try:
         first, grad = results(lambda **t: getattr(functional, op)(**t, key=key), tensors)
@@ -131,16 +135,16 @@ def test_deterministic_mode_gives_equal_bits(kernels, op, monkeypatch):
 
 @pytest.mark.parametrize("op", OPS[1:])
 @pytest.mark.parametrize("tf32", [False, True])
-def test_follows_tf32_settings(kernels, op, tf32, monkeypatch):
+def test_follows_tf32_settings(kernels, op, tf32, scratch_settings):
     if kernels.device == "cpu":
         pytest.skip("TF32 exists only on a GPU")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     check(op, operands(op, "cuda", width=256, outputs=128, rows=(16, 32)))
 
 
 @pytest.mark.parametrize("op", ["dropout_linear", "dropout_conv"])
 @pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.torch_version
 def test_the_input_may_change_before_backward(kernels, op, activation):
     def overwriting(function):
         def call(x, **others):

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch._functorch.config
+from conftest import INDUCTOR
 from oracle import EVERY_OP, OPS, call, check, operands
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 @pytest.mark.parametrize("op", EVERY_OP)
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_matches_oracle(kernels, op, dynamic):
     options = {"activation": "gelu"} if op in OPS else {}
     backend = "aot_eager" if kernels.interpreted else "inductor"
@@ -28,6 +30,7 @@ def test_matches_oracle(kernels, op, dynamic):
 
 @pytest.mark.parametrize("op", ["dropout", "dropout_conv", "conv_dropout"])
 @pytest.mark.parametrize("shared_dims", [(), (2, 3)], ids=str)
+@pytest.mark.slow
 def test_channels_last(device, op, shared_dims):
     tensors = operands("dropout_conv", device)
     tensors["x"] = tensors["x"].detach().to(memory_format=torch.channels_last).requires_grad_()
@@ -50,6 +53,7 @@ def network():
     )
 
 
+@pytest.mark.torch_version
 def test_modules_compile_once_for_all_batch_sizes(device):
     """This backend runs eager's ops, so the same seed gives the same masks."""
     model, counter = network().to(device), CompileCounter()
@@ -67,6 +71,7 @@ def test_modules_compile_once_for_all_batch_sizes(device):
 
 @pytest.mark.parametrize("op", EVERY_OP)
 @pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.slow
 def test_two_calls_are_not_merged(device, op, grad):
     difference = torch.compile(lambda t: call(op, t) - call(op, t), fullgraph=True)
     tensors = operands(op, device)
@@ -93,8 +98,9 @@ def assert_one_mask(function, device):
 
 
 @pytest.mark.parametrize("budget", [1, 0.5, 0.05, 0])
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("backend", [INDUCTOR, "aot_eager_decomp_partition"])
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.torch_version
 def test_every_memory_budget(device, budget, backend, checkpointed):
     def function(x, w):
         return checkpoint(through_identity, x, w, use_reentrant=False) if checkpointed else through_identity(x, w)
@@ -103,6 +109,8 @@ def test_every_memory_budget(device, budget, backend, checkpointed):
         assert_one_mask(torch.compile(function, fullgraph=budget > 0, backend=backend), device)
 
 
+@pytest.mark.slow
+@pytest.mark.torch_version
 def test_a_full_graph_at_budget_zero_names_the_setting():
     compiled = torch.compile(through_identity, fullgraph=True)
     with torch._functorch.config.patch(activation_memory_budget=0), pytest.raises(Exception, match="activation_memory"):
@@ -111,6 +119,7 @@ def test_a_full_graph_at_budget_zero_names_the_setting():
 
 @pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs a newer torch")
 @pytest.mark.parametrize("budget", [0.3, 0.0])
+@pytest.mark.slow
 def test_the_budget_of_a_region(budget):
     def function(x, w):
         with torch.autograd.graph.region_activation_memory_budget(budget):
@@ -121,7 +130,7 @@ def test_the_budget_of_a_region(budget):
         assert_one_mask(compiled, "cpu")
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", [INDUCTOR, "aot_eager"])
 def test_checkpoint_around_and_inside_the_compiled_region(device, backend):
     compiled = torch.compile(through_identity, fullgraph=True, backend=backend)
     assert_one_mask(lambda x, w: checkpoint(compiled, x, w, use_reentrant=False), device)
@@ -129,6 +138,8 @@ def test_checkpoint_around_and_inside_the_compiled_region(device, backend):
     assert_one_mask(torch.compile(inside, fullgraph=True, backend=backend), device)
 
 
+@pytest.mark.slow
+@pytest.mark.torch_version
 def test_a_key_drawn_by_the_caller_is_drawn_once(device):
     def function(x, w):
         key = fastdrop.new_key(x.device)
@@ -138,6 +149,7 @@ def test_a_key_drawn_by_the_caller_is_drawn_once(device):
         assert_one_mask(torch.compile(function, fullgraph=True), device)
 
 
+@pytest.mark.torch_version
 def test_one_tensor_as_input_and_residual(device):
     x = torch.ones(50, device=device, requires_grad=True)
     out = torch.compile(lambda x: functional.dropout(x, residual=x), fullgraph=True, backend="aot_eager")(x)
@@ -156,6 +168,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("op", "shared_dims"), [*((op, ()) for op in EVERY_OP), ("dropout_linear", (0,))], ids=str)
+@pytest.mark.torch_version
 def test_opcheck(kernels, op, shared_dims, monkeypatch):
     monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
     options = {"activation": "gelu", "shared_dims": shared_dims} if op in OPS else {}
@@ -167,6 +180,7 @@ def test_opcheck(kernels, op, shared_dims, monkeypatch):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.torch_version
 def test_symbolic_shared_dims_and_stride(dynamic):
     def function(x, weight, key, dims, stride):
         return functional.dropout_conv(x, weight, None, stride, shared_dims=dims, key=key)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -106,6 +107,8 @@ def run_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
+@pytest.mark.torch_version
 def test_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)

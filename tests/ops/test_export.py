@@ -12,6 +12,8 @@ from torch import nn
 import fastdrop
 from fastdrop import functional
 
+pytestmark = pytest.mark.torch_version
+
 
 def network():
     return fastdrop.Sequential(

@@ -45,6 +45,7 @@ def test_operand_layouts(target, op, layout, activation):
 
 @ops
 @pytest.mark.parametrize("layout", [*LAYOUTS, "from_sum", "negated", "all_zero"])
+@pytest.mark.torch_version
 def test_gradient_layouts(kernels, op, layout):
     makers = {
         "from_sum": lambda t: t.new_ones(()).expand(t.shape),
@@ -120,6 +121,7 @@ def free_bytes(device):
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("shared_dims", [(), (1,)], ids=str)
+@pytest.mark.slow
 def test_positions_past_32_bits(kernels, shared_dims):
     if kernels.interpreted or free_bytes(kernels.device) < 14 * 2**30:
         pytest.skip("needs 9 GiB and a compiled kernel")

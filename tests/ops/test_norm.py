@@ -12,6 +12,7 @@ from fastdrop.kernels import launch
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [3, 7, 63, 64, 65, 1032])
+@pytest.mark.torch_version
 def test_matches_oracle(kernels, dtype, width):
     check(NORM, operands(NORM, kernels.device, dtype, width, rows=(3, 11)))
 

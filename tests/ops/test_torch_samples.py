@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from oracle import check
 from torch import nn
@@ -51,6 +52,7 @@ def check_layer_samples(module_db):
                     yield
 
 
+@pytest.mark.slow
 def test_samples():
     """In a process of their own, because importing them freezes torch's global flags."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fastdrop
 
+pytestmark = pytest.mark.torch_version
 ops = pytest.mark.parametrize("op", EVERY_OP)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import INDUCTOR
 from oracle import EVERY_OP, OPS, Masked, call, operands, stock
 from torch import func
 from torch.autograd import forward_ad
@@ -9,6 +10,7 @@ from torch.autograd import forward_ad
 import fastdrop
 from fastdrop import functional
 
+pytestmark = pytest.mark.torch_version
 ops = pytest.mark.parametrize("op", EVERY_OP)
 
 
@@ -91,7 +93,7 @@ def test_compiled_double_backward_is_right_or_raises(op, backend):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("backend", [None, "inductor"])
+@pytest.mark.parametrize("backend", [None, INDUCTOR])
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_per_sample_gradients_follow_randomness(device, backend, randomness):
     def loss(x, w):

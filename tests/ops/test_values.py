@@ -10,11 +10,13 @@ import fastdrop
 from fastdrop import functional
 
 ops = pytest.mark.parametrize("op", OPS)
+# One parameter, so that each backend meets every combination: they are compiled separately.
+each_kernel = pytest.mark.parametrize(("dtype", "activation"), list(itertools.product(DTYPES, ACTIVATIONS)), ids=str)
 
 
 @ops
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@each_kernel
+@pytest.mark.torch_version
 def test_matches_oracle(target, op, dtype, activation):
     check(op, operands(op, target.device, dtype), activation=activation)
 
@@ -88,8 +90,7 @@ def test_compute_dtype(target, source, dtype):
     assert check("dropout_linear", tensors, p=0.5, compute_dtype=dtype)["out"].dtype == dtype
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_kernel
 def test_dropped_nan_and_inf_become_zero(target, activation, dtype):
     x = torch.tensor([torch.nan, torch.inf, -torch.inf] * 40, dtype=dtype, device=target.device, requires_grad=True)
     key = fastdrop.new_key(x.device)
