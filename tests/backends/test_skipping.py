@@ -35,7 +35,6 @@ def test_linear(skipping, shared_dims, activation, dtype):
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}], ids=str)
-@pytest.mark.torch_version
 def test_convolution(skipping, channels_last, activation, geometry):
     tensors = images(skipping, torch.float32, (3, 20, 6, 7), 10, (3, 2), channels_last)
     out = check("dropout_conv", tensors, 0.5, (2, 3), activation=activation, **geometry)["out"]

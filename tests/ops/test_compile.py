@@ -168,7 +168,6 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("op", "shared_dims"), [*((op, ()) for op in EVERY_OP), ("dropout_linear", (0,))], ids=str)
-@pytest.mark.torch_version
 def test_opcheck(kernels, op, shared_dims, monkeypatch):
     monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
     options = {"activation": "gelu", "shared_dims": shared_dims} if op in OPS else {}
