@@ -1,23 +1,39 @@
-"""Drop-in twins of torch's dropout modules."""
+"""Drop-in twins of torch's dropout modules, and the forward that `convert` gives to torch's own."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch.fx
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from fastdrop import _checks, functional
 
+# For each rank of input that a channel dropout takes without complaint, the dimensions that share a decision.
+_CHANNEL_DIMS: dict[type, dict[int, tuple[int, ...]]] = {
+    nn.Dropout1d: {2: (-1,), 3: (-1,)},
+    nn.Dropout2d: {4: (-2, -1)},
+    nn.Dropout3d: {4: (-3, -2, -1), 5: (-3, -2, -1)},
+}
 
-def _forward(module: Any, twin: type[nn.Module], x: Any) -> Any:
-    if isinstance(x, torch.fx.Proxy):
+
+def unpatched(cls: type, name: str = "forward") -> object:
+    """The method, unless it was put there from another file, as some libraries do for the whole process."""
+    method = getattr(cls, name)
+    return method if getattr(method, "__globals__", {}).get("__name__") == cls.__module__ else None
+
+
+def _forward_in_torch(module: Any, twin: type[nn.Module], x: Any) -> Any:
+    if isinstance(x, Proxy):
         # Traced through, the module would have today's `training` written into the graph for good.
         tracer: Any = x.tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(module), (x,), {})
-    dims = shared_dims_of(module, x.dim() if twin is not nn.Dropout else 0)
-    if dims is None or not module.training:
-        return twin.forward(module, x)
-    return functional.dropout(x, module.p, True, module.inplace, shared_dims=dims)
+    return twin.forward(module, x)
+
+
+def _drop_channels(module: Any, twin: type[nn.Module], x: Any) -> Any:
+    if module.training and not isinstance(x, Proxy) and (dims := _CHANNEL_DIMS[twin].get(x.dim())):
+        return functional.dropout(x, module.p, True, module.inplace, shared_dims=dims)
+    return _forward_in_torch(module, twin, x)
 
 
 class Dropout(nn.Dropout):
@@ -30,7 +46,9 @@ class Dropout(nn.Dropout):
         self.shared_dims = _checks.dim_list(shared_dims)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, nn.Dropout, input)
+        if self.training and not isinstance(input, Proxy):
+            return functional.dropout(input, self.p, True, self.inplace, shared_dims=self.shared_dims)
+        return _forward_in_torch(self, nn.Dropout, input)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", shared_dims={self.shared_dims}" if self.shared_dims else "")
@@ -43,7 +61,7 @@ class Dropout1d(nn.Dropout1d):
         super().__init__(_checks.probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, nn.Dropout1d, input)
+        return _drop_channels(self, nn.Dropout1d, input)
 
 
 class Dropout2d(nn.Dropout2d):
@@ -53,7 +71,7 @@ class Dropout2d(nn.Dropout2d):
         super().__init__(_checks.probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, nn.Dropout2d, input)
+        return _drop_channels(self, nn.Dropout2d, input)
 
 
 class Dropout3d(nn.Dropout3d):
@@ -63,7 +81,7 @@ class Dropout3d(nn.Dropout3d):
         super().__init__(_checks.probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, nn.Dropout3d, input)
+        return _drop_channels(self, nn.Dropout3d, input)
 
 
 TWINS: dict[type, type] = {
@@ -72,14 +90,27 @@ TWINS: dict[type, type] = {
     nn.Dropout2d: Dropout2d,
     nn.Dropout3d: Dropout3d,
 }
+_ELEMENTWISE = unpatched(nn.Dropout)
+_CHANNELWISE = {unpatched(cls): dims for cls, dims in _CHANNEL_DIMS.items()}
+
+
+def forward(self: Any, input: Any) -> Any:
+    """The forward of a converted dropout. It is bound to the instance, so that the class stays torch's."""
+    stock = type(self).forward
+    if self.training and isinstance(input, Tensor):
+        if stock is _ELEMENTWISE:
+            return functional.dropout(input, self.p, True, self.inplace)
+        if stock in _CHANNELWISE and (dims := _CHANNELWISE[stock].get(input.dim())):
+            return functional.dropout(input, self.p, True, self.inplace, shared_dims=dims)
+    return stock(self, input)
+
+
+converted_forward = forward  # pickle finds a bound method again by its function's name
 
 
 def shared_dims_of(module: nn.Module, rank: int) -> tuple[int, ...] | None:
     """A stock or fastdrop dropout's shared_dims for inputs of this rank; None for a rank that torch objects to."""
-    if isinstance(module, nn.Dropout):
-        return module.shared_dims if isinstance(module, Dropout) else ()
-    if isinstance(module, nn.Dropout1d):
-        return (-1,) if rank in (2, 3) else None
-    if isinstance(module, nn.Dropout2d):
-        return (-2, -1) if rank == 4 else None
-    return (-3, -2, -1) if rank in (4, 5) else None
+    cls = type(module)
+    if cls is Dropout:
+        return module.shared_dims  # type: ignore[return-value]
+    return () if cls is nn.Dropout else _CHANNEL_DIMS[cls if cls in TWINS else cls.__bases__[0]].get(rank)

@@ -4,31 +4,77 @@ Each is its torch twin plus a child named `dropout`, which holds `p` and `traini
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from fastdrop._fusion import active_dims, fused, has_own_convolution
-from fastdrop.dropouts import Dropout
+from fastdrop import functional
+from fastdrop.dropouts import Dropout, shared_dims_of
+from fastdrop.runtime import private
+from fastdrop.sequential import CONV, DROPOUTS, KINDS, LINEAR, OTHER, fused_conv, kind_of, layer_obstacle
 
 
-class _WithDropout(nn.Module):
+def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    wraps_ours = name == "base_layer" and isinstance(child, WithDropout)
+    if wraps_ours and any(cls.__name__ == "BaseTunerLayer" for cls in type(parent).__mro__):
+        raise TypeError(
+            f"PEFT cannot adapt a {type(child).__name__}, as the adapter would bypass its dropout. Put the dropout and"
+            " a stock layer in a fastdrop.Sequential and adapt that layer, or leave this one out of target_modules"
+        )
+
+
+@cache
+def _guard_against_adapters() -> None:
+    """PEFT takes any subclass of nn.Linear or nn.ConvNd for the plain layer, and asks it nothing before wrapping it."""
+    register_module_module_registration_hook(_refuse_adapter)
+
+
+class WithDropout(nn.Module):
+    """The first base of every fused layer. Its torch twin comes after it."""
+
     dropout: Any
     _dropout_first: bool
+    _kind: int
 
-    def _can_fuse(self) -> bool:
-        return not (self._dropout_first and self.dropout.inplace) and not has_own_convolution(self)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        _guard_against_adapters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _guard_against_adapters()
+
+    def _obstacle(self, dropout: Any) -> str | None:
+        """Why this layer and a stock dropout do not make one call."""
+        if self._dropout_first and dropout.inplace:
+            return "has a dropout with inplace=True"
+        return layer_obstacle(self, self._kind)
 
     def forward(self, input: Tensor) -> Tensor:
-        dropout = self.dropout
-        dims = active_dims(dropout, input)
-        if dims is not None and self._can_fuse():
-            return fused(self, input, self._dropout_first, p=dropout.p, shared_dims=dims)
-        twin = super().forward
-        return twin(dropout(input)) if self._dropout_first else dropout(twin(input))
+        dropout, first = getattr(self, private.MODULES)["dropout"], self._dropout_first
+        cls = type(dropout)
+        if (
+            cls in DROPOUTS
+            and dropout.training
+            and (p := dropout.p) != 0
+            and isinstance(input, Tensor)
+            and kind_of(dropout, KINDS[cls]) != OTHER
+            and not (private.calls_are_intercepted() or self._obstacle(dropout))
+            and (dims := shared_dims_of(dropout, input.dim())) is not None
+        ):
+            if self._kind == CONV:
+                return fused_conv(self, input, first, p, None, dims)
+            linear = functional.dropout_linear if first else functional.linear_dropout
+            weight, bias = private.weight_and_bias(self)
+            return linear(input, weight, bias, p=p, shared_dims=dims)
+        return super().forward(dropout(input)) if first else dropout(super().forward(input))
 
 
-class _Linear(_WithDropout, nn.Linear):
+class _Linear(WithDropout, nn.Linear):
+    _kind = LINEAR
+
     def __init__(
         self,
         in_features: int,
@@ -44,7 +90,9 @@ class _Linear(_WithDropout, nn.Linear):
         self.dropout = Dropout(p, shared_dims=shared_dims)
 
 
-class _Conv(_WithDropout):
+class _Conv(WithDropout):
+    _kind = CONV
+
     def __init__(
         self,
         in_channels: int,

@@ -1,14 +1,101 @@
-"""Runs a row of modules with each dropout fused with its neighbours."""
+"""Runs a row of modules with each dropout fused with its neighbours.
+
+Each call reads the modules afresh and reduces each to a kind, so a hook, a new `p` or a swapped child takes effect at
+once. What fuses with what depends on the kinds alone, and is planned once for each row of kinds.
+"""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fastdrop import functional
-from fastdrop._fusion import DROPOUTS, activation_name, active_dims, fused, is_product, is_stock
-from fastdrop.dropouts import shared_dims_of
+from fastdrop.dropouts import TWINS, Dropout, converted_forward, shared_dims_of, unpatched
+from fastdrop.runtime.private import (
+    BACKWARD_HOOKS,
+    BACKWARD_PRE_HOOKS,
+    COMPILED_CALL,
+    CONV_FORWARD,
+    CONV_PADDING,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    MODULES,
+    PARAMETERS,
+    calls_are_intercepted,
+    overrides_functions,
+    weight_and_bias,
+)
+
+# A step that works in place has the negative of its kind. OTHER runs its own code.
+OTHER, LINEAR, CONV, NORM, IDENTITY, DROPOUT, SHARED_DROPOUT, FUNCTION, RELU, GELU, GELU_TANH, SILU = range(12)
+LAYERS = (LINEAR, CONV)
+ACTIVATIONS = {RELU: "relu", GELU: "gelu", GELU_TANH: "gelu_tanh", SILU: "silu"}
+_DROPOUTS = (DROPOUT, SHARED_DROPOUT)
+
+DROPOUTS = (*TWINS, *TWINS.values())
+_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MODULE_KINDS: dict[type, int] = {
+    **dict.fromkeys(DROPOUTS, SHARED_DROPOUT),
+    **dict.fromkeys((nn.Dropout, Dropout), DROPOUT),
+    **dict.fromkeys(_CONVS, CONV),
+    **{nn.Linear: LINEAR, nn.LayerNorm: NORM, nn.Identity: IDENTITY, nn.ReLU: RELU, nn.GELU: GELU, nn.SiLU: SILU},
+}
+# The kind that a step of exactly this class has at best, and the forward that it then runs. Conversion adds other
+# libraries' linear layers with an [inputs, outputs] weight, after checking their forward.
+KINDS = {**_MODULE_KINDS, FunctionType: FUNCTION, BuiltinFunctionType: FUNCTION}
+FORWARDS = {cls: unpatched(cls) for cls in (*_MODULE_KINDS, nn.Sequential)}
+_CONV_FORWARDS = tuple(unpatched(cls, CONV_FORWARD) for cls in _CONVS)
+_PLAIN = (nn.Parameter, type(None), Tensor)
+
+
+def layer_obstacle(layer: Any, kind: int) -> str | None:
+    """Why a fused call cannot stand in for the stock forward of this Linear, convolution or norm."""
+    state = layer.__dict__
+    for tensor in state[PARAMETERS].values():
+        # Per-sample gradients and quantised weights work only where torch's own function is called on them.
+        if type(tensor) not in _PLAIN and overrides_functions(type(tensor)):
+            return "has a parameter that overrides torch's functions"
+    if kind == CONV:
+        if CONV_FORWARD in state or getattr(type(layer), CONV_FORWARD) not in _CONV_FORWARDS:
+            return f"has a {CONV_FORWARD} of its own"
+        if state["padding_mode"] != "zeros" and state[CONV_PADDING][::2] != state[CONV_PADDING][1::2]:
+            return "pads its two sides unequally, and not with zeros"
+    return None
+
+
+def kind_of(step: Any, kind: int) -> int:
+    """The kind that a step has now, given its class's."""
+    if kind == FUNCTION:
+        return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
+    cls, state = type(step), step.__dict__
+    if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
+        return OTHER
+    if cls.forward is not FORWARDS[cls] or (state.get(COMPILED_CALL)):
+        return OTHER
+    if "forward" in state:
+        own = state["forward"]
+        if type(own) is not MethodType or own.__self__ is not step:
+            return OTHER
+        if own.__func__ is not converted_forward and own.__func__ is not cls.forward:
+            return OTHER
+    if kind <= NORM:
+        return OTHER if layer_obstacle(step, kind) else kind
+    if kind == GELU:
+        return GELU if step.approximate == "none" else GELU_TANH if step.approximate == "tanh" else OTHER
+    if cls is Dropout and step.shared_dims:
+        kind = SHARED_DROPOUT
+    return -kind if kind != IDENTITY and step.inplace else kind
+
+
+def is_stock(module: object, types: tuple[type, ...]) -> bool:
+    """Whether calling the module would run the forward of one of exactly these types, and nothing else."""
+    cls = type(module)
+    return cls in types and not calls_are_intercepted() and kind_of(module, KINDS[cls]) != OTHER
 
 
 class Run(NamedTuple):
@@ -17,101 +104,155 @@ class Run(NamedTuple):
     first: int
     at: int
     last: int
+    layer: int | None  # where its Linear or convolution stands
+    is_conv: bool
+    activation: str | None
+    shared: bool  # its dropout has shared_dims
+    inplace: bool
+    adds: bool  # it takes the residual too
+    normalises: bool  # and the norm
 
 
-def find_run(steps: Sequence[Any], at: int, start: int) -> Run:
-    """The steps, from `start` on, that fuse with the stock dropout steps[at].
+def _neighbours(kinds: tuple[Any, ...], norm: int) -> tuple[tuple[Any, ...], ...]:
+    """For each dropout, where an activation, a layer after it and a layer before them stand, judged by class.
 
-    A run is [activation] dropout [product], or else [product] [activation] dropout.
+    No other step needs to be read.
     """
+    found: list[tuple[Any, ...]] = []
+    for at, kind in enumerate(kinds):
+        if kind == DROPOUT and at == len(kinds) - 1 and norm == NORM:
+            found.append((at, None, None, None))
+        elif kind in _DROPOUTS:
+            activation = at - 1 if at > 0 and kinds[at - 1] in (*ACTIVATIONS, FUNCTION) else None
+            after, before = at + 1, at - 1 if activation is None else at - 2
+            layers = [
+                index if 0 <= index < len(kinds) and kinds[index] in LAYERS else None for index in (after, before)
+            ]
+            found.append((at, activation, *layers))
+    return tuple(found)
 
-    def product(index: int) -> bool:
-        return start <= index < len(steps) and is_product(steps[index])
+
+def _runs(has_residual: bool, norm: int, *kinds: int) -> tuple[Run, ...]:
+    """A run is [activation] dropout [layer], or else [layer] [activation] dropout."""
+    runs: list[Run] = []
+    end = len(kinds)
 
     def keeps_input(index: int) -> bool:
-        """An in-place module must really write, unless its input is a product's result that nobody else sees."""
-        return not getattr(steps[index], "inplace", False) or (index > 0 and is_product(steps[index - 1]))
+        """An in-place step must really write, unless its input is a layer's result that nobody else sees."""
+        return kinds[index] > 0 or (index > 0 and kinds[index - 1] in LAYERS)
 
-    first = at - 1 if at > start and activation_name(steps[at - 1]) and keeps_input(at - 1) else at
-    if first == at and not keeps_input(at):
-        return Run(at, at, at)
-    if product(at + 1):
-        return Run(first, at, at + 1)
-    return Run(first - 1 if product(first - 1) else first, at, at)
-
-
-def find_runs(steps: Sequence[Any], also_in_eval: bool = False) -> list[Run]:
-    runs: list[Run] = []
-    for at, step in enumerate(steps):
-        if is_stock(step, DROPOUTS) and (step.training or also_in_eval):
-            runs.append(find_run(steps, at, runs[-1].last + 1 if runs else 0))
-    return runs
-
-
-def takes_residual(steps: Sequence[Any], run: Run) -> bool:
-    """Whether a residual that follows the steps can be added inside this run."""
-    ends = run.at == len(steps) - 1 and not steps[run.at].inplace
-    return ends and (isinstance(steps[run.first], nn.Linear) or not is_product(steps[run.first]))
+    for at in range(end):
+        if abs(kinds[at]) not in _DROPOUTS:
+            continue
+        start, first, last, layer = runs[-1].last + 1 if runs else 0, at, at, None
+        adds = has_residual and at == end - 1 and kinds[at] > 0
+        normalises = adds and kinds[at] == DROPOUT and norm == NORM
+        if not normalises and at > start and abs(kinds[at - 1]) in ACTIVATIONS and keeps_input(at - 1):
+            first = at - 1
+        activation = ACTIVATIONS[abs(kinds[first])] if first < at else None
+        if not normalises and (first < at or keeps_input(at)):
+            if at + 1 < end and kinds[at + 1] in LAYERS:
+                layer = last = at + 1
+            elif first > start and kinds[first - 1] in LAYERS:
+                layer = first = first - 1
+        is_conv = layer is not None and kinds[layer] == CONV
+        shared, inplace = abs(kinds[at]) == SHARED_DROPOUT, kinds[at] < 0 and first == last
+        runs.append(Run(first, at, last, layer, is_conv, activation, shared, inplace, adds and not is_conv, normalises))
+    return tuple(runs)
 
 
-def takes_norm(dropout: Any, norm: object) -> bool:
-    """Whether the dropout, a residual and this norm make one dropout_add_layer_norm."""
-    return is_stock(norm, (nn.LayerNorm,)) and isinstance(dropout, nn.Dropout) and not shared_dims_of(dropout, 0)
+_CACHED = lru_cache(512)(_neighbours), lru_cache(512)(_runs)
 
 
-def _fits(residual: object, x: Tensor, layer: object = None) -> bool:
-    """Whether the residual is added to x, or to a Linear layer's result for x, without broadcasting."""
-    if not isinstance(residual, Tensor) or not residual.is_floating_point() or residual.is_nested or x.is_nested:
+def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bool = False) -> tuple[Run, ...]:
+    """The fused calls that `chain` makes of these steps as they are now."""
+    neighbours, runs = (_neighbours, _runs) if is_dynamo_compiling() else _CACHED  # Dynamo warns of a cache
+    by_class: tuple[Any, ...] = (*map(KINDS.get, map(type, steps)),)
+    norm = kind_of(norm, NORM) if type(norm) is nn.LayerNorm and has_residual else OTHER
+    kinds = None
+    for at, activation, after, before in neighbours(by_class, norm):
+        dropout = steps[at]
+        if (dropout.training or as_in_training) and dropout.p != 0:
+            kinds = kinds or [OTHER] * len(steps)
+            kinds[at] = kind_of(dropout, by_class[at])
+            if activation is not None:
+                kinds[activation] = kind_of(steps[activation], by_class[activation])
+            if after is not None:
+                kinds[after] = kind_of(steps[after], by_class[after])
+            # The layer before matters only if none follows, or if its result is written in place.
+            if before is not None and not (kinds[before] or (after and kinds[after] and kinds[before + 1] > 0)):
+                kinds[before] = kind_of(steps[before], by_class[before])
+    return () if kinds is None or calls_are_intercepted() else runs(has_residual, norm, *kinds)
+
+
+def fused_conv(layer: Any, x: Tensor, dropout_first: bool, p: float, activation: Any, dims: Sequence[int]) -> Tensor:
+    """A convolution with a dropout before or after it."""
+    conv = functional.dropout_conv if dropout_first else functional.conv_dropout
+    weight, bias = weight_and_bias(layer)
+    mode = layer.padding_mode
+    padding = layer.padding if mode == "zeros" else layer.__dict__[CONV_PADDING][::-2]
+    geometry = layer.stride, padding, layer.dilation, layer.groups
+    return conv(x, weight, bias, *geometry, p=p, padding_mode=mode, activation=activation, shared_dims=dims)
+
+
+def _fits(residual: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
+    """Whether the residual is added without broadcasting to x, or to a result of this shape."""
+    if not isinstance(residual, Tensor) or residual.is_nested or x.is_nested or not residual.is_floating_point():
         return False
-    shape = (*x.shape[:-1], layer.weight.shape[0]) if isinstance(layer, nn.Linear) else x.shape
-    return residual.shape == shape and residual.device == x.device
-
-
-def _call(steps: Sequence[Any], run: Run, x: Tensor, dims: tuple[int, ...], **options: Any) -> Tensor:
-    first, at, last = run
-    dropout, activation = steps[at], activation_name(steps[at - 1]) if first < at else None
-    if last > at or first + (activation is not None) < at:
-        layer = steps[last if last > at else first]
-        return fused(layer, x, last > at, p=dropout.p, activation=activation, shared_dims=dims, **options)
-    inplace = dropout.inplace and first == at
-    return functional.dropout(x, dropout.p, True, inplace, activation=activation, shared_dims=dims, **options)
-
-
-def _each(steps: Sequence[Any], x: Any) -> Any:
-    for step in steps:
-        x = step(x)
-    return x
+    return residual.shape == (shape or x.shape) and residual.device == x.device
 
 
 def chain(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_dtype: torch.dtype | None = None) -> Any:
-    """Calls the steps in turn on x, adds `residual`, then calls `norm`. Steps are modules or functions.
+    """Calls the steps in turn on x, adds the result to `residual`, then calls `norm`. Steps are modules or functions.
 
     Only exact stock types without hooks are fused. Any other step runs its own code.
     `compute_dtype` casts the input of the last step, which must then be a linear layer.
     """
     done = 0
-    for run in find_runs(steps):
-        x, done = _each(steps[done : run.first], x), run.first
-        dropout = steps[run.at]
-        dims = active_dims(dropout, x)  # the steps of a run keep the number of dimensions
-        if dims is None:
+    for run in plan(steps, residual is not None, norm):
+        first, at, last, layer, is_conv, activation, shared, inplace, adds, normalises = run
+        while done < first:
+            x = steps[done](x)
+            done += 1
+        dropout = steps[at]
+        # The steps of a run keep the number of dimensions.
+        if not isinstance(x, Tensor) or (dims := shared_dims_of(dropout, x.dim()) if shared else ()) is None:
             continue
-        options: dict[str, Any] = {}
-        if residual is not None and takes_residual(steps, run):
-            if takes_norm(dropout, norm):
-                x, run = _each(steps[run.first : run.at], x), Run(run.at, run.at, run.at)
-                if _fits(residual, x):
-                    affine = norm.normalized_shape, norm.weight, norm.bias, norm.eps
-                    return functional.dropout_add_layer_norm(x, residual, *affine, p=dropout.p)
-            elif _fits(residual, x, steps[run.first]):
-                options["residual"], residual = residual, None
-        elif compute_dtype is not None and run.at < run.last == len(steps) - 1:
-            options["compute_dtype"] = compute_dtype
-        x, done = _call(steps, run, x, dims, **options), run.last + 1
+        p, done, added = dropout.p, last + 1, None
+        if layer is None:
+            if adds and _fits(residual, x):
+                if normalises:
+                    weight, bias = weight_and_bias(norm)
+                    shape = norm.normalized_shape
+                    return functional.dropout_add_layer_norm(x, residual, shape, weight, bias, norm.eps, p=p)
+                if residual.stride() == x.stride():  # `residual + x` has the residual's strides, a fused sum has x's
+                    added, residual = residual, None
+            x = functional.dropout(x, p, True, inplace, residual=added, activation=activation, shared_dims=dims)
+        elif is_conv:
+            x = fused_conv(steps[layer], x, layer > at, p, activation, dims)
+        else:
+            weight, bias = weight_and_bias(steps[layer])
+            if type(steps[layer]) is not nn.Linear:
+                weight = weight.t()
+            if layer > at:
+                cast = compute_dtype if done == len(steps) else None
+                x = functional.dropout_linear(
+                    x, weight, bias, p=p, compute_dtype=cast, activation=activation, shared_dims=dims
+                )
+            else:
+                if adds and not x.is_nested and _fits(residual, x, (*x.shape[:-1], weight.shape[0])):
+                    added, residual = (residual, None) if residual.is_contiguous() else (None, residual)
+                x = functional.linear_dropout(
+                    x, weight, bias, p=p, residual=added, activation=activation, shared_dims=dims
+                )
     if compute_dtype is not None and done < len(steps):
-        x, done = _each(steps[done:-1], x).to(compute_dtype), len(steps) - 1
-    x = _each(steps[done:], x)
-    x = x if residual is None else residual + x
+        for step in steps[done:-1]:
+            x = step(x)
+        x, done = x.to(compute_dtype), -1
+    for step in steps[done:]:
+        x = step(x)
+    if residual is not None:
+        x = residual + x
     return x if norm is None else norm(x)
 
 
@@ -122,4 +263,4 @@ class Sequential(nn.Sequential):
     """
 
     def forward(self, input: Any) -> Any:
-        return chain(input, *self._modules.values())
+        return chain(input, *getattr(self, MODULES).values())

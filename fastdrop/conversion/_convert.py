@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from functools import cache
-from types import MethodType
+from types import CellType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 
-from fastdrop.conversion._table import Match, find_match
-from fastdrop.conversion.classes import is_plain_sequential, stock_of, subclass
-from fastdrop.dropouts import TWINS
+from fastdrop.conversion import classes
+from fastdrop.conversion._table import try_rules
+from fastdrop.conversion.classes import stock_of, subclass
+from fastdrop.dropouts import TWINS, converted_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MARK = "_fastdrop_converted"  # tells a dropout that was converted from one that was written as fastdrop's
-_STOCK_DROPOUTS = {twin: stock for stock, twin in TWINS.items()}
+_MARK = "_fastdrop_converted"  # a stored model may hold a converted dropout as fastdrop's twin with this mark
 _MADE_BY_TYPE = ("__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
 
 
@@ -37,6 +37,29 @@ def own_class(module: nn.Module) -> type:
     return cls
 
 
+def _redirect(module: nn.Module, old: Callable, new: Callable, converting: bool) -> None:
+    """Makes what was put on the instance around the forward `old`, as by accelerate, call `new`."""
+    state, bound = vars(module), MethodType(old, module)
+    wrapper: Any
+    for name in ("forward", "_old_forward", "_original_forward"):
+        wrapper, seen = state.get(name), []
+        if wrapper == bound:
+            state[name] = MethodType(new, module)
+            continue
+        wrapper = getattr(wrapper, "__func__", wrapper)
+        while wrapper not in seen and wrapper is not old and wrapper is not new and hasattr(wrapper, "__wrapped__"):
+            seen.append(wrapper)
+            inner = wrapper.__wrapped__
+            # Copies of the model share an unbound wrapper, so it stays on our forward, which serves stock modules too.
+            if inner == bound or (inner is old and converting):
+                wrapper.__wrapped__ = new if inner is old else MethodType(new, module)
+                for cell in getattr(wrapper, "__closure__", None) or ():
+                    if cell == CellType(inner):
+                        cell.cell_contents = wrapper.__wrapped__
+                break
+            wrapper = getattr(inner, "__func__", inner)
+
+
 def _swapper() -> Callable[[nn.Module, Any], None]:
     """Sets a module's own class. Modules that shared a wrapper class still share one afterwards."""
 
@@ -49,42 +72,52 @@ def _swapper() -> Callable[[nn.Module, Any], None]:
 
     def swap(module: nn.Module, own: Any) -> None:
         old: Any = own_class(module)
-        if old is own:
-            return
-        module.__class__ = rebased(type(module), own)  # type: ignore[arg-type]
-        for name in ("forward", "_old_forward"):  # where accelerate's hooks leave the method that they found
-            if vars(module).get(name) == MethodType(old.forward, module):
-                vars(module)[name] = MethodType(own.forward, module)
+        if old is not own:
+            module.__class__ = rebased(type(module), own)  # type: ignore[arg-type]
+            classes.keep_home(module, own)
+            _redirect(module, old.forward, own.forward, converting=stock_of(own) is not own)
 
     return swap
+
+
+def _stock_class(module: nn.Module) -> Any:
+    cls = own_class(module)
+    return cls.__bases__[0] if vars(module).pop(_MARK, False) and cls in TWINS.values() else stock_of(cls)
+
+
+def _converted_class(module: nn.Module, stock: type, rules: Callable) -> type:
+    """The class that `convert` gives a module. `rules` is `try_rules`, cached."""
+    if classes.is_plain_sequential(stock):
+        has_dropout = any(isinstance(child, tuple(TWINS)) for child in module.children())
+        return subclass(stock, None) if has_dropout else own_class(module)
+    match = rules(stock)[0]
+    return subclass(stock, match) if match else stock
 
 
 def convert(model: Model) -> Model:
     """Makes the model's dropouts run in fastdrop's kernels, fused where possible. Changes it in place and returns it.
 
-    Only classes change. The tree of modules, the state_dict, the Parameters and the generators stay as they are.
+    The tree of modules, the class of each dropout, the state_dict, the Parameters and the generators stay as they are.
     """
     check_model(model)
-    swap, match_of = _swapper(), cache(find_match)
+    swap, rules = _swapper(), cache(try_rules)
     for module in model.modules():
-        stock = stock_of(own_class(module))
+        stock = _stock_class(module)
         if stock in TWINS:
-            swap(module, TWINS[stock])
-            vars(module)[_MARK] = True
-        elif is_plain_sequential(stock):
-            if any(isinstance(child, tuple(TWINS)) for child in module.children()):
-                swap(module, subclass(stock, None))
+            swap(module, stock)
+            _redirect(module, stock.forward, converted_forward, converting=True)
+            classes.convert_dropout(module)
         else:
-            match = match_of(stock)
-            swap(module, subclass(stock, match) if isinstance(match, Match) else stock)
+            swap(module, _converted_class(module, stock, rules))
     return model
 
 
 def revert(model: Model) -> Model:
-    """Gives every module that `convert` changed its stock class again. Changes the model in place and returns it."""
+    """Undoes `convert`. Changes the model in place and returns it."""
     check_model(model)
     swap = _swapper()
     for module in model.modules():
-        cls = own_class(module)
-        swap(module, _STOCK_DROPOUTS.get(cls, cls) if vars(module).pop(_MARK, False) else stock_of(cls))
+        swap(module, _stock_class(module))
+        if classes.is_converted_dropout(module):
+            _redirect(classes.revert_dropout(module), converted_forward, type(module).forward, converting=False)
     return model

@@ -1,8 +1,9 @@
-"""Lists a model's dropout sites and what `convert` makes of each, without running the model."""
+"""Lists a model's dropouts and what `convert` makes of each, without running the model."""
 
 import dis
 import inspect
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -10,23 +11,39 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 
-from fastdrop._fusion import ACTIVATIONS, DROPOUTS, PRODUCTS, TRANSPOSED, is_stock
 from fastdrop.conversion._convert import check_model, own_class
-from fastdrop.conversion._proof import Mismatch
 from fastdrop.conversion._symbolic import LENGTHS, Symbol, Trace, real
-from fastdrop.conversion._table import Match, find_match
-from fastdrop.conversion.classes import is_plain_sequential, stock_of
-from fastdrop.dropouts import TWINS
-from fastdrop.layers import _WithDropout
-from fastdrop.sequential import Sequential, chain, find_runs, takes_norm, takes_residual
+from fastdrop.conversion._table import Match, try_rules
+from fastdrop.conversion.classes import is_converted_dropout, is_plain_sequential, stock_of
+from fastdrop.dropouts import TWINS, converted_forward
+from fastdrop.layers import WithDropout
+from fastdrop.runtime import private
+from fastdrop.sequential import (
+    ACTIVATIONS,
+    DROPOUTS,
+    FORWARDS,
+    FUNCTION,
+    KINDS,
+    LAYERS,
+    NORM,
+    OTHER,
+    Run,
+    Sequential,
+    chain,
+    is_stock,
+    kind_of,
+    layer_obstacle,
+    plan,
+)
 
 _LEFT_ALONE = "Attention dropout and direct F.dropout calls are left alone."
-_NOT_CONVERTED = "The model is not converted, or only in part: this is what convert would make of it."
+_NOT_CONVERTED = "The model is not converted, or only in part: this is what fastdrop.convert would make of it."
 _DROPOUT_NAME = re.compile("(Dropout|DropPath|DropBlock|StochasticDepth)([123]d)?$")
-_HOOK = "has a hook, a forward of its own or a compiled call"
-_OWN_CODE = "runs its own code with these settings"
+_HOOKS = (private.FORWARD_HOOKS, private.FORWARD_PRE_HOOKS, private.BACKWARD_HOOKS, private.BACKWARD_PRE_HOOKS)
+_STATUSES = ("fused", "alone", "stock", "off")
+
+_Use = tuple[str, str]  # a status and its detail
 
 
 class Site(NamedTuple):
@@ -39,7 +56,7 @@ class Site(NamedTuple):
 
 
 class Explanation(str):
-    """A table as text. `sites` holds its rows."""
+    """A summary and a table, as text. `sites` holds a row for every use of a dropout, with none folded."""
 
     sites: list[Site]
 
@@ -62,41 +79,66 @@ def _label(step: Any) -> str:
     return f"{package}'s {name}" if hasattr(nn, name) and package not in ("torch", "fastdrop") else name
 
 
-def _obstacle(step: Any) -> str:
-    """Why a dropout is not fused with this neighbour."""
-    if type(step) not in (*PRODUCTS, *TRANSPOSED, *ACTIVATIONS):
-        reason = "is of no class that fuses"
-    elif not is_stock(step, (type(step),)):
-        reason = _HOOK
-    elif type(step) in ACTIVATIONS:
-        reason = "follows the dropout or works in place"
-    else:
+def _change(step: Any) -> str | None:
+    """What was done to a module of a class that fuses, so that it runs its own code."""
+    cls, kind = own_class(step) if isinstance(step, nn.Module) else type(step), KINDS.get(type(step))
+    if kind is None:
+        return "is parametrized or sharded" if cls in KINDS else None
+    if kind == FUNCTION or is_stock(step, (cls,)):
+        return None
+    if private.calls_are_intercepted():
+        return "is under a global module hook"
+    if any(vars(step)[hooks] for hooks in _HOOKS):
+        return "has a hook"
+    if vars(step).get(private.COMPILED_CALL):
+        return "is compiled by itself"
+    if type(step).forward is not FORWARDS[cls]:
+        return "has a patched forward"
+    return (kind in (*LAYERS, NORM) and layer_obstacle(step, kind)) or "has a forward of its own"
+
+
+def _obstacle(step: Any, follows: bool) -> str:
+    """Why the plan does not fuse this neighbour with a dropout that works out of place."""
+    kind = kind_of(step, KINDS[type(step)]) if type(step) in KINDS else OTHER
+    if kind in LAYERS:
         reason = "is fused with another dropout"
-    return f"{_label(step)} {reason}"
+    elif abs(kind) in ACTIVATIONS:
+        reason = "follows the dropout" if follows else "has inplace=True"
+    else:
+        reason = "is of no class that fuses"
+    return f"{_label(step)} {_change(step) or reason}"
 
 
-def _uses(row: _Chain, dropout: nn.Module) -> list[tuple[str, str]]:
-    """The status and detail of each place where the dropout stands in the row."""
-    steps, uses = row.steps, []
-    for run in find_runs(steps, also_in_eval=True):
-        if steps[run.at] is not dropout:
-            continue
-        partners = [_label(steps[index]) for index in range(run.first, run.last + 1) if index != run.at]
-        if row.has_residual and takes_residual(steps, run):
-            partners = ["add", _label(row.norm)] if takes_norm(dropout, row.norm) else [*partners, "add"]
-        if partners:
-            uses.append(("fused", "with " + ", ".join(partners)))
-        elif dropout.inplace:
-            uses.append(("alone", "it works in place"))
-        else:
-            beside = [steps[index] for index in (run.at - 1, run.at + 1) if 0 <= index < len(steps)]
-            uses.append(("alone", "; ".join(map(_obstacle, beside)) or "nothing stands beside it"))
-    return uses
+def _use(row: _Chain, run: Run) -> _Use:
+    steps = row.steps
+    if run.normalises:
+        return "fused", f"with add, {_label(row.norm)}"
+    partners = [_label(steps[index]) for index in range(run.first, run.last + 1) if index != run.at]
+    partners += ["add"] * run.adds
+    beside = [index for index in (run.at - 1, run.at + 1) if 0 <= index < len(steps)]
+    ends = row.has_residual and run.at == len(steps) - 1
+    if steps[run.at].inplace and (ends or not partners):
+        blocked = ["it has inplace=True"]
+    elif not partners:
+        blocked = [_obstacle(steps[index], index > run.at) for index in beside] or ["nothing stands beside it"]
+    else:  # name only what a change to the model would win
+        blocked = [
+            _obstacle(steps[index], index > run.at)
+            for index in beside
+            if not run.first <= index <= run.last
+            and (_change(steps[index]) or (index < run.at and getattr(steps[index], "inplace", False)))
+        ]
+        if ends and row.norm is not None:
+            blocked.append(f"{_label(row.norm)} {_change(row.norm) or 'is of no class that fuses'}")
+    if not partners:
+        return "alone", "; ".join(blocked)
+    return "fused", "; ".join(["with " + ", ".join(partners), *blocked])
 
 
-def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] | None:
-    """Follows the rule with this module's settings. None if the rule leaves the module to its own forward."""
+def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] | str:
+    """Follows the rule with this module's settings, or names the one for which it leaves the module alone."""
     rows: list[_Chain] = []
+    asked: list[str] = []
 
     def record(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_dtype: Any = None) -> Symbol:
         rows.append(_Chain(real(steps), residual is not None, real(norm)))
@@ -104,6 +146,7 @@ def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] |
 
     def decide(length: int, symbol: Symbol, question: Any) -> Any:
         if symbol.lookup_:
+            asked.extend(re.findall(r"\bself\.(\w+)", repr(symbol))[:1])
             return question(real(symbol))
         return length if question is len else True  # it depends on the input
 
@@ -112,98 +155,147 @@ def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] |
         rows.clear()
         trace = Trace(stock, partial(decide, length), substitutes)
         with suppress(Exception):  # a result has another length, or a rule with `assumes` cannot be followed
-            return None if trace.run(match.forward, list(match.proof.required), module) is NotImplemented else rows
+            if trace.run(match.forward, list(match.proof.required), module) is not NotImplemented:
+                return rows
+            return f"{_label(module)} runs its own code" + (
+                f" because of {_setting(module, asked[-1])}" if asked else ""
+            )
     return rows
+
+
+def _setting(module: nn.Module, name: str) -> str:
+    value = getattr(module, name, None)
+    return f"{name}={value!r}" if isinstance(value, (int, float, str, list)) else f"its {name}"
 
 
 def _has_own_forward(module: nn.Module) -> bool:
     """Whether a forward on the instance takes the place of the class's. Accelerate's hooks and wrappers pass on."""
 
     def is_inherited(function: Any) -> bool:
-        return getattr(function, "__func__", function) is type(module).forward
+        return getattr(function, "__func__", function) in (type(module).forward, converted_forward)
 
     forward = vars(module).get("_old_forward", vars(module).get("forward"))
     return forward is not None and not is_inherited(inspect.unwrap(forward, stop=is_inherited))
 
 
-def _chains(module: nn.Module, match: Match | Mismatch | None) -> list[_Chain] | str:
-    """The rows of steps that the converted module fuses, or why it fuses nothing."""
-    stock = stock_of(own_class(module))
-    is_sequential = is_plain_sequential(stock) or getattr(stock, "forward", None) is Sequential.forward
-    if (is_sequential or isinstance(match, Match)) and _has_own_forward(module):
-        return f"{stock.__name__} has a forward of its own"
-    if is_sequential:
-        return [_Chain(list(module._modules.values()))]
-    if match is None:
-        return f"{stock.__name__} is an unknown class"
-    if isinstance(match, Mismatch):
-        return f"{stock.__name__} is skipped: {match}"
-    if name := match.proof.replaced_method(stock, module):
-        return f"{stock.__name__} is skipped: its {name} was replaced"
-    rows = _rule_chains(module, stock, match)
-    return f"{_label(module)} {_OWN_CODE}" if rows is None else rows
-
-
-def _reads_p(owner: nn.Module, child: str) -> bool:
-    """Whether the owner's forward takes `p` from this child, as attention layers do for their kernels."""
-    code = getattr(inspect.unwrap(stock_of(own_class(owner)).forward), "__code__", None)  # type: ignore[attr-defined]
+def _reads_p(owner: Any, child: str) -> bool:
+    """Whether the class's forward takes `p` from this child, as attention layers do for their kernels."""
+    code = getattr(inspect.unwrap(owner.forward), "__code__", None)
     names = [instruction.argval for instruction in dis.get_instructions(code)] if code else []
     return (child, "p") in pairwise(names)
 
 
-def _dropout_uses(dropout: nn.Module, child: str, owner: nn.Module | None, rows: Any) -> list[tuple[str, str]]:
-    if own_class(dropout) not in DROPOUTS:
-        return [("stock", f"{_label(dropout)} is an unknown class")]
-    if owner is not None and "Attention" in _label(owner) and _reads_p(owner, child):
-        return [("stock", f"attention dropout: {_label(owner)} passes its p on")]
-    if not is_stock(dropout, DROPOUTS):
-        return [("alone", f"it {_HOOK}")]
-    if owner is None:
-        return [("alone", "nothing stands beside it")]
-    if isinstance(owner, _WithDropout):
-        return [("fused", f"with {_label(owner)}") if owner._can_fuse() else ("alone", f"{_label(owner)} {_OWN_CODE}")]
-    if isinstance(rows, str):
-        return [("alone", rows)]
-    return [use for row in rows for use in _uses(row, dropout)] or [("alone", f"{_label(owner)} does not fuse it")]
+class _Survey:
+    """One walk over a model."""
 
+    def __init__(self) -> None:
+        self.rules, self.reads_p = cache(try_rules), cache(_reads_p)
+        self.sites: list[Site] = []
+        self.refusals: dict[str, None] = {}  # an ordered set
+        self.unconverted = False
 
-def _table(sites: list[Site], notes: list[str]) -> Explanation:
-    rows = [("site", "p", "status", "detail")]
-    rows += [(site.name, "?" if site.p is None else f"{site.p:.3g}", site.status, site.detail) for site in sites]
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if sites else ["No dropout modules."]
-    explanation = Explanation("\n".join([*lines, "", *notes]))
-    explanation.sites = sites
-    return explanation
+    def uses_within(self, module: nn.Module, stock: Any) -> dict[int, list[_Use]] | str:
+        """The uses of each dropout that the converted module calls, by id; or why it fuses nothing."""
+        match, refusals = self.rules(stock)
+        is_sequential = is_plain_sequential(stock) or stock.forward is Sequential.forward
+        self.refusals |= {f"A rule for {stock.__name__} was refused: {refusal}.": None for refusal in refusals}
+        if (is_sequential or match) and _has_own_forward(module):
+            return f"{stock.__name__} has a forward of its own"
+        if is_sequential:
+            rows: list[_Chain] | str = [_Chain(list(getattr(module, private.MODULES).values()))]
+        elif not match:
+            return (
+                f"{stock.__name__} is skipped: {refusals[0]}" if refusals else f"{stock.__name__} is an unknown class"
+            )
+        elif name := match.proof.replaced_method(stock, module):
+            self.refusals[f"A rule for {stock.__name__} was refused: its {name} was replaced."] = None
+            return f"{stock.__name__} is skipped: its {name} was replaced"
+        else:
+            rows = _rule_chains(module, stock, match)
+        if isinstance(rows, str):
+            return rows
+        uses = defaultdict(list)
+        for row in rows:
+            for run in plan(row.steps, row.has_residual, row.norm, as_in_training=True):
+                uses[id(row.steps[run.at])].append(_use(row, run))
+        if stock.forward is not Sequential.forward and own_class(module) is stock:
+            self.unconverted |= bool(uses or match)
+        return uses
 
+    def dropout_uses(self, dropout: Any, child: str, owner: Any, uses: dict[int, list[_Use]] | str) -> list[_Use]:
+        cls = own_class(dropout)
+        if cls not in DROPOUTS:
+            return [("stock", f"{_label(dropout)} is an unknown class")]
+        self.unconverted |= cls in TWINS and not is_converted_dropout(dropout)
+        if "Attention" in type(owner).__name__ and self.reads_p(stock_of(own_class(owner)), child):
+            return [("stock", f"attention dropout: {_label(owner)} passes its p on")]
+        if change := _change(dropout):
+            runs_ours = type(dropout).forward is FORWARDS[cls] and not _has_own_forward(dropout)
+            return [("alone" if runs_ours else "stock", f"it {change}")]
+        if owner is None:
+            return [("alone", "nothing stands beside it")]
+        if isinstance(owner, WithDropout):
+            obstacle = owner._obstacle(dropout)
+            return [("alone", f"{_label(owner)} {obstacle}") if obstacle else ("fused", f"with {_label(owner)}")]
+        if isinstance(uses, str):
+            return [("alone", uses)]
+        return uses.get(id(dropout)) or [("alone", f"{_label(owner)} does not fuse it")]
 
-def explain(model: nn.Module) -> Explanation:
-    """A printable table of every dropout site: what it is fused with in training once converted, or why it is not."""
-    check_model(model)
-    match_of = cache(find_match)
-    sites: list[Site] = []
-
-    def visit(name: str, module: nn.Module, owner: nn.Module | None, owner_rows: list[_Chain] | str) -> None:
+    def visit(self, name: str, module: nn.Module, owner: nn.Module | None, owner_uses: Any) -> None:
         stock = stock_of(own_class(module))
-        rows, uses = _chains(module, match_of(stock)), []
+        within, uses = self.uses_within(module, stock), []
         p = getattr(module, "p", getattr(module, "drop_prob", None))
-        if isinstance(module, _DropoutNd):
-            uses = _dropout_uses(module, name.rpartition(".")[2], owner, owner_rows)
+        if isinstance(module, private.DropoutNd):
+            uses = self.dropout_uses(module, name.rpartition(".")[2], owner, owner_uses)
         elif isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
             kind = "recurrent" if isinstance(module, nn.RNNBase) else "attention"
             p, uses = module.dropout, [("stock", f"{kind} dropout inside {stock.__name__}")]
-        elif _DROPOUT_NAME.search(stock.__name__) and not module._modules:
-            uses = [("stock", rows) if isinstance(rows, str) else ("alone", f"in place of {stock.__name__}")]
+        elif _DROPOUT_NAME.search(stock.__name__) and not any(True for _ in module.children()):
+            uses = [("stock", within) if isinstance(within, str) else ("alone", f"in place of {stock.__name__}")]
         p = p if isinstance(p, (int, float)) else None
-        sites.extend(Site(name or "(model)", p, *(("off", "p is 0") if p == 0 else use)) for use in uses)
+        self.sites += [Site(name or "(model)", p, *(("off", "p is 0") if p == 0 else use)) for use in uses]
         if not isinstance(module, (nn.ModuleDict, nn.ModuleList)):  # these have no forward: their owner calls
-            owner, owner_rows = module, rows
+            owner, owner_uses = module, within
         for key, child in module.named_children():
-            visit(f"{name}.{key}" if name else key, child, owner, owner_rows)
+            self.visit(f"{name}.{key}" if name else key, child, owner, owner_uses)
 
-    def awaits_conversion(cls: type) -> bool:
-        return cls in TWINS or (stock_of(cls) is cls and isinstance(match_of(cls), Match))
 
-    visit("", model, None, "")
-    pending = any(awaits_conversion(own_class(module)) for module in model.modules())
-    return _table(sites, [_LEFT_ALONE, _NOT_CONVERTED] if pending else [_LEFT_ALONE])
+def _fold(parts: Sequence[str]) -> str:
+    """One part of a name that stands for all of these, which are equal or else numbers."""
+    if len(set(parts)) == 1:
+        return parts[0]
+    numbers = sorted(set(map(int, parts)))
+    if numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{{{numbers[0]}-{numbers[-1]}}}"
+    return "{" + ",".join(map(str, numbers if len(numbers) <= 4 else [*numbers[:2], "...", numbers[-1]])) + "}"
+
+
+def _table(sites: list[Site]) -> list[str]:
+    """Rows that differ only by the numbers in their names are folded into one."""
+    groups = defaultdict(list)
+    for site in sites:
+        parts = site.name.split(".")
+        groups[(tuple(None if part.isdecimal() else part for part in parts), *site[1:])].append(parts)
+    rows = [("dropout", "uses", "p", "status", "detail")]
+    for (_, p, status, detail), names in groups.items():
+        name = ".".join(map(_fold, zip(*names, strict=True)))
+        rows.append((name, str(len(names)), "?" if p is None else f"{p:.3g}", status, detail))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def explain(model: nn.Module) -> Explanation:
+    """A printable account of every dropout: what it is fused with in training once converted, or why it is not."""
+    check_model(model)
+    survey = _Survey()
+    for module in model.modules():  # before any plan is made, as a check can admit a class as a layer
+        survey.rules(stock_of(own_class(module)))
+    survey.visit("", model, None, "")
+    sites, counts = survey.sites, Counter(site.status for site in survey.sites)
+    tally = ", ".join(f"{counts[status]} {status}" for status in _STATUSES if counts[status])
+    lines = [f"{len(sites)} dropout{'s' * (len(sites) > 1)}: {tally}." if sites else "No dropout modules."]
+    lines += [_NOT_CONVERTED] * survey.unconverted
+    lines += ["", *_table(sites)] if sites else []
+    explanation = Explanation("\n".join([*lines, "", *survey.refusals, _LEFT_ALONE]))
+    explanation.sites = sites
+    return explanation

@@ -7,46 +7,38 @@ branches on `is_stock`, the unfused branch is what gets compared with that forwa
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdrop import functional
-from fastdrop._fusion import DROPOUTS, is_stock
-from fastdrop.sequential import chain
+from fastdrop.runtime.private import canonical_mask, none_or_dtype
+from fastdrop.sequential import DROPOUTS, chain, is_stock
 
 
-def _sublayer(self: Any, x: Tensor, norm: Any, *steps: Any) -> Tensor:
-    if self.norm_first:
-        return chain(norm(x), *steps, residual=x)
-    return chain(x, *steps, residual=x, norm=norm)
-
-
-def _attention(layer: Any, memory: Tensor | None, mask: Any, padding: Any, is_causal: Any) -> Any:
-    """Attention as a step. Without `memory`, its input attends to itself."""
-
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal, "need_weights": False}
-        return layer(x, source, source, **options)[0]
-
-    return attend
+def _attend(layer: Any, x: Tensor, source: Tensor, mask: Any, padding: Any, is_causal: Any) -> Tensor:
+    return layer(x, source, source, attn_mask=mask, key_padding_mask=padding, is_causal=is_causal, need_weights=False)[
+        0
+    ]
 
 
 def encoder_layer(
     self: Any, src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
 ) -> Tensor:
-    padding = F._canonical_mask(
+    padding = canonical_mask(
         mask=src_key_padding_mask,
         mask_name="src_key_padding_mask",
-        other_type=F._none_or_dtype(src_mask),
+        other_type=none_or_dtype(src_mask),
         other_name="src_mask",
         target_type=src.dtype,
     )
-    mask = F._canonical_mask(
+    mask = canonical_mask(
         mask=src_mask, mask_name="src_mask", other_type=None, other_name="", target_type=src.dtype, check_other=False
     )
-    x = _sublayer(self, src, self.norm1, _attention(self.self_attn, None, mask, padding, is_causal), self.dropout1)
-    return _sublayer(self, x, self.norm2, self.linear1, self.activation, self.dropout, self.linear2, self.dropout2)
+    first, norm1, norm2 = self.norm_first, self.norm1, self.norm2
+    h = norm1(src) if first else src
+    h = _attend(self.self_attn, h, h, mask, padding, is_causal)
+    x = chain(h, self.dropout1, residual=src, norm=None if first else norm1)
+    steps = self.linear1, self.activation, self.dropout, self.linear2, self.dropout2
+    return chain(norm2(x) if first else x, *steps, residual=x, norm=None if first else norm2)
 
 
 def decoder_layer(
@@ -60,11 +52,15 @@ def decoder_layer(
     tgt_is_causal: bool = False,
     memory_is_causal: bool = False,
 ) -> Tensor:
-    own = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-    cross = _attention(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
-    x = _sublayer(self, tgt, self.norm1, own, self.dropout1)
-    x = _sublayer(self, x, self.norm2, cross, self.dropout2)
-    return _sublayer(self, x, self.norm3, self.linear1, self.activation, self.dropout, self.linear2, self.dropout3)
+    first, norm1, norm2, norm3 = self.norm_first, self.norm1, self.norm2, self.norm3
+    h = norm1(tgt) if first else tgt
+    h = _attend(self.self_attn, h, h, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+    x = chain(h, self.dropout1, residual=tgt, norm=None if first else norm1)
+    h = norm2(x) if first else x
+    h = _attend(self.multihead_attn, h, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+    x = chain(h, self.dropout2, residual=x, norm=None if first else norm2)
+    steps = self.linear1, self.activation, self.dropout, self.linear2, self.dropout3
+    return chain(norm3(x) if first else x, *steps, residual=x, norm=None if first else norm3)
 
 
 def _casts_inside(dropout: Any, layer: Any) -> bool:
@@ -82,10 +78,12 @@ def lora_linear(self: Any, x: Tensor) -> Any:
     base = self.base_layer(x)
     dropout, down = self.lora_dropout[name], self.lora_A[name]
     dtype = down.weight.dtype
-    if _casts_inside(dropout, down):
+    if x.dtype == dtype:
+        low = chain(x, dropout, down)
+    elif _casts_inside(dropout, down):
         low = chain(x, dropout, down, compute_dtype=dtype)  # keeps x itself, as every adapter beside this one does
     else:
-        low = chain(x if x.dtype == dtype else x.to(dtype), dropout, down)
+        low = chain(x.to(dtype), dropout, down)
     return (base + self.lora_B[name](low) * self.scaling[name]).to(base.dtype)
 
 
@@ -104,13 +102,14 @@ def transposed_linear(self: Any, x: Tensor) -> Tensor:
 
 def _t5_output(self: Any, x: Tensor, *activation: Any) -> Tensor:
     """T5 may hold `wo` in a wider dtype than the rest."""
-    weight = self.wo.weight
-    if _casts_inside(self.dropout, self.wo):
+    dropout, layer = self.dropout, self.wo
+    weight = layer.weight
+    if _casts_inside(dropout, layer):
         cast = None if x.dtype == weight.dtype else weight.dtype
-        return chain(x, *activation, self.dropout, self.wo, compute_dtype=cast)
-    x = chain(x, *activation, self.dropout)
+        return chain(x, *activation, dropout, layer, compute_dtype=cast)
+    x = chain(x, *activation, dropout)
     casts = isinstance(weight, Tensor) and x.dtype != weight.dtype and weight.dtype != torch.int8
-    return self.wo(x.to(weight.dtype) if casts else x)
+    return layer(x.to(weight.dtype) if casts else x)
 
 
 def t5_dense(self: Any, hidden_states: Tensor) -> Tensor:
@@ -153,8 +152,10 @@ def t5_cross_attention(
 
 
 def timm_mlp(self: Any, x: Tensor) -> Tensor:
-    norm = () if is_stock(self.norm, (nn.Identity,)) else (self.norm,)
-    return chain(x, self.fc1, self.act, self.drop1, *norm, self.fc2, self.drop2)
+    norm = self.norm
+    if is_stock(norm, (nn.Identity,)):
+        return chain(x, self.fc1, self.act, self.drop1, self.fc2, self.drop2)
+    return chain(x, self.fc1, self.act, self.drop1, norm, self.fc2, self.drop2)
 
 
 def drop_path(self: Any, x: Tensor) -> Any:

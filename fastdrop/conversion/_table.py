@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fastdrop._fusion import FORWARDS, TRANSPOSED
 from fastdrop.conversion import _rules
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
+from fastdrop.sequential import FORWARDS, KINDS, LINEAR
 
 
 class Rule(NamedTuple):
@@ -64,26 +64,34 @@ class Match(NamedTuple):
     proof: Proof
 
 
-def _admit_conv1d() -> None:
-    conv1d: Any = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-    if conv1d is not None:
-        try:
-            prove(conv1d, _rules.transposed_linear)
-            TRANSPOSED[:], FORWARDS[conv1d] = [conv1d], conv1d.forward
-        except Mismatch:
-            TRANSPOSED.clear()
+def _conv1d() -> Any:
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def find_match(cls: type) -> Match | Mismatch | None:
-    """The first rule that holds for exactly this class; else why the first that names it fails; else None."""
-    path, failure = f"{cls.__module__}.{cls.__qualname__}", None
+def _admit_transposed(cls: Any) -> list[Mismatch]:
+    """Lets GPT-2's Conv1D fuse as a linear layer, or says why not."""
+    try:
+        prove(cls, _rules.transposed_linear)
+    except Mismatch as mismatch:
+        KINDS.pop(cls, None)
+        return [mismatch]
+    FORWARDS[cls], KINDS[cls] = cls.forward, LINEAR
+    return []
+
+
+def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
+    """The first rule that holds for exactly this class, and why each earlier one that names it was refused."""
+    path, refusals = f"{cls.__module__}.{cls.__qualname__}", []
+    if cls is _conv1d():
+        refusals += _admit_transposed(cls)
     for target, forward, assumes in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
                 proof = prove(cls, assumes or forward)
             except Mismatch as mismatch:
-                failure = failure or mismatch
+                refusals.append(mismatch)
             else:
-                _admit_conv1d()
-                return Match(forward, proof)
-    return failure
+                if conv1d := _conv1d():  # a model that is being loaded shows only its converted classes
+                    _admit_transposed(conv1d)
+                return Match(forward, proof), refusals
+    return None, refusals

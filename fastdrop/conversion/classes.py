@@ -1,26 +1,34 @@
-"""The subclasses that `convert` gives to modules. They can be imported from this module.
+"""The subclasses that `convert` gives to modules, and the methods that it gives to dropouts.
 
-Each has its stock class's `__name__`. Its `__qualname__` spells where the stock class lives, so that `__getattr__` can
-build it again in another process.
+Each subclass has its stock class's `__name__`. Its `__qualname__` spells where the stock class lives, so that
+`__getattr__` can build it again in another process. Stored models name `_new_module` and `_new_dropout`.
 """
 
 import copyreg
 import importlib
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, SupportsIndex
+from types import MethodType
+from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
 
-from fastdrop._fusion import FORWARDS
-from fastdrop.conversion._table import Match, find_match
-from fastdrop.sequential import Sequential
+from fastdrop.conversion._table import Match, try_rules
+from fastdrop.dropouts import converted_forward
+from fastdrop.runtime.private import MODULES, REPLICATE
+from fastdrop.sequential import FORWARDS, chain
 
 _subclasses: dict[type, Any] = {}
 
 
+def _refuse_script(self: Any) -> NoReturn:
+    raise RuntimeError(f"torch.jit.script cannot compile a converted {type(self).__name__}: call fastdrop.revert first")
+
+
 class _Converted:
     """The first base of every converted class. The stock class is the second."""
+
+    __prepare_scriptable__ = _refuse_script
 
     def __init_subclass__(cls) -> None:
         """Hides the stock class's hook, which may want arguments or register this class in its place."""
@@ -45,9 +53,11 @@ def stock_of(cls: type) -> type:
 
 # A wrapper that was put around one of these forwards still calls it after `revert`, hence their tests for _Converted.
 def _sequential_forward(stock: Any) -> Callable:
+    plain = FORWARDS[nn.Sequential]
+
     def forward(self: Any, input: Any) -> Any:
-        if isinstance(self, _Converted) and stock.forward is FORWARDS[nn.Sequential]:
-            return Sequential.forward(self, input)  # type: ignore[arg-type]
+        if isinstance(self, _Converted) and stock.forward is plain:
+            return chain(input, *getattr(self, MODULES).values())
         return stock.forward(self, input)
 
     return forward
@@ -86,13 +96,66 @@ def _class_to_load(stock: type) -> Any:
         return _subclasses[stock]
     if is_plain_sequential(stock):
         return subclass(stock, None)
-    match = find_match(stock)  # this process may have another version of the library, or lack a user's rule
-    return subclass(stock, match) if isinstance(match, Match) else stock
+    match = try_rules(stock)[0]  # this process may have another version of the library, or lack a user's rule
+    return subclass(stock, match) if match else stock
 
 
 def _new_module(stock: type) -> nn.Module:
     cls = _class_to_load(stock)
-    return cls.__new__(cls)
+    return keep_home(cls.__new__(cls), cls)
+
+
+def keep_home(module: nn.Module, own: type) -> nn.Module:
+    """Lets a converted module give its stock class's `__module__`, by which torch.fx knows what not to trace into."""
+    if stock_of(own) is own:
+        vars(module).pop("__module__", None)
+    else:
+        vars(module)["__module__"] = stock_of(own).__module__
+    return module
+
+
+# A dropout keeps its class, as tools look for exactly that, and gets these methods on the instance instead. A copy of
+# its __dict__ would still be bound to the original, so each of torch's and Python's ways to copy binds them anew.
+def _reduce_dropout(self: Any, protocol: SupportsIndex) -> Any:
+    return _new_dropout, (type(self),), _without_methods(self.__getstate__())
+
+
+def _replicate_dropout(self: Any) -> nn.Module:
+    replica = getattr(type(self), REPLICATE)(self)
+    return convert_dropout(revert_dropout(replica))
+
+
+_DROPOUT_METHODS: dict[str, Callable] = {
+    "forward": converted_forward,
+    "__reduce_ex__": _reduce_dropout,
+    REPLICATE: _replicate_dropout,
+    "__prepare_scriptable__": _refuse_script,
+}
+
+
+def _without_methods(state: dict[str, Any]) -> dict[str, Any]:
+    ours = [name for name, method in _DROPOUT_METHODS.items() if getattr(state.get(name), "__func__", None) is method]
+    return {name: value for name, value in state.items() if name not in ours}
+
+
+def convert_dropout(module: nn.Module) -> nn.Module:
+    for name, method in _DROPOUT_METHODS.items():
+        vars(module).setdefault(name, MethodType(method, module))
+    return module
+
+
+def revert_dropout(module: nn.Module) -> nn.Module:
+    for name in vars(module).keys() - _without_methods(vars(module)).keys():
+        del vars(module)[name]
+    return module
+
+
+def is_converted_dropout(module: nn.Module) -> bool:
+    return getattr(vars(module).get("__reduce_ex__"), "__func__", None) is _reduce_dropout
+
+
+def _new_dropout(cls: Any) -> nn.Module:
+    return convert_dropout(cls.__new__(cls))
 
 
 def __getattr__(name: str) -> type:

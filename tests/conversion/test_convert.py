@@ -26,6 +26,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import fastdrop
 from benchmarks.measure import kept_bytes
 from benchmarks.models import MODELS
+from fastdrop.conversion.classes import is_converted_dropout
 
 calls = pytest.fixture(record_calls, name="calls")
 
@@ -153,7 +154,7 @@ def test_subclass_of_a_known_class_runs_its_own_code():
         pass
 
     layer = fastdrop.convert(Layer(8, 2, 8))
-    assert type(layer) is Layer and type(layer.dropout) is fastdrop.Dropout
+    assert type(layer) is Layer and is_converted_dropout(layer.dropout)
     assert details(layer)["dropout"] == "Layer is an unknown class"
 
 
@@ -247,20 +248,20 @@ def test_accelerate_finds_converted_classes_by_name():
 
 
 @pytest.mark.parametrize(
-    ("config", "change", "drops"),
+    ("config", "change", "drops", "setting"),
     [
-        ({"use_dora": True}, lambda model: None, 7),
-        ({}, lambda model: model.merge_adapter(), 0),
-        ({}, lambda model: model.disable_adapter_layers(), 0),
+        ({"use_dora": True}, lambda model: None, 7, "its lora_variant"),
+        ({}, lambda model: model.merge_adapter(), 0, "merged=True"),
+        ({}, lambda model: model.disable_adapter_layers(), 0, "disable_adapters=True"),
     ],
     ids=["dora", "merged", "disabled"],
 )
-def test_lora_settings_that_run_pefts_code(config, change, drops, calls):
+def test_lora_settings_that_run_pefts_code(config, change, drops, setting, calls):
     case = lora(**config).to("cpu", torch.float64)
     case.model.get_input_embeddings().requires_grad_()
     assert_converts(case, change)
     assert calls == ["dropout"] * drops
-    assert set(details(case.model).values()) == {"peft's Linear runs its own code with these settings"}
+    assert set(details(case.model).values()) == {f"peft's Linear runs its own code because of {setting}"}
 
 
 def test_lora_with_two_active_adapters(calls):
@@ -376,7 +377,7 @@ def test_convolution_with_its_own_conv_forward():
     layer = Standardised(2, 2, 1, bias=False)
     nn.init.ones_(layer.weight)
     assert not layer(torch.randn(2, 50)).any()
-    assert details(layer) == {"dropout": "Standardised runs its own code with these settings"}
+    assert details(layer) == {"dropout": "Standardised has a _conv_forward of its own"}
 
 
 def test_class_that_registers_its_subclasses():

@@ -229,7 +229,10 @@ def _train_as_rank(rank, store):
     for model in (shard(fastdrop.convert(_stack())), fastdrop.convert(shard(_stack()))):
         check(model)
         sites = {site.name: site.detail for site in fastdrop.explain(model).sites}
-        assert (sites["0.dropout"], sites["1.dropout"]) == ("with Linear, relu", "with relu, Linear")
+        assert (sites["0.dropout"], sites["1.dropout"]) == (
+            "with Linear, relu; FSDPLinear is parametrized or sharded",
+            "with relu, Linear",
+        )
         assert type(model[0]).forward is not nn.TransformerEncoderLayer.forward
         fastdrop.revert(model)
         assert type(model[0]).__bases__ == (FSDPModule, nn.TransformerEncoderLayer)

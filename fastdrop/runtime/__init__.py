@@ -1,0 +1,1 @@
+"""What every call needs from torch and from this process."""
