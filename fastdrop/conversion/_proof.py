@@ -1,22 +1,21 @@
 """Checks that an installed class's forward computes what a rule says, along every branch of either."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable
+from itertools import takewhile, zip_longest
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 import torch.fx
 
-from fastdrop._fusion import is_stock
-from fastdrop.conversion._symbolic import LENGTHS, Symbol, Trace
-from fastdrop.sequential import chain
+from fastdrop.conversion._bytecode import Unseen, instructions
+from fastdrop.conversion._symbolic import Trace
+from fastdrop.conversion._symbols import ANY_KEYWORD, LENGTHS, Step, Symbol, show
+from fastdrop.sequential import chain, is_stock
 
 _MOST_PATHS = 2048
-_ANY_KEYWORD = "any other keyword"
-# No symbol is a stock module, so a rule is seen unfused. That fusing stock modules changes nothing is chain's promise.
-_UNFUSED: dict[Callable, Callable] = {chain: chain, is_stock: lambda module, types: False}
+# A required argument is never tried as None, and torch.fx should see what it sees in the stock model.
+_NOT_COVERED = (type(None), torch.fx.Proxy)
 
 
 class Mismatch(Exception):
@@ -29,70 +28,154 @@ def parameters(function: Callable) -> list[inspect.Parameter]:
 
 
 class Proof(NamedTuple):
-    """The calls for which a rule is known to equal a class's forward."""
+    """The calls for which a rule is known to equal a class's forward. Both methods run at every training call."""
 
-    arguments: tuple[str, ...]
+    arguments: frozenset[str]
     required: tuple[str, ...]
-    reserved: tuple[str, ...] | None  # keywords that the class may not simply pass on; None if the rule passes none
-    methods: tuple[tuple[str, Callable], ...]  # those that the class's forward goes through
+    arity: int  # len(required)
+    reserved: frozenset[str] | None  # other keywords that may not simply be passed on; None if the rule passes none
+    forward: Callable
+    methods: tuple[tuple[str, Any], ...]  # the other members of the class that were followed
 
     def covers(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        for name in kwargs:
-            if name not in self.arguments and (self.reserved is None or name in self.reserved):
-                return False
-        if len(args) > len(self.arguments):
+        if kwargs and not (
+            self.arguments.issuperset(kwargs) if self.reserved is None else self.reserved.isdisjoint(kwargs)
+        ):
             return False
-        values = [*args, *(kwargs.get(name) for name in self.required[len(args) :])][: len(self.required)]
-        # A symbol is never None, and torch.fx should see what it sees in the stock model.
-        return not any(value is None or isinstance(value, torch.fx.Proxy) for value in values)
+        if len(args) != self.arity:
+            if len(args) > len(self.arguments):
+                return False
+            args = args[: self.arity]
+            for name in self.required[len(args) :]:
+                args += (kwargs.get(name),)
+        for value in args:  # noqa: SIM110  # a generator would cost a frame
+            if isinstance(value, _NOT_COVERED):
+                return False
+        return True
 
-    def replaced_method(self, cls: type, module: object) -> str | None:
+    def replaced_method(self, cls: Any, module: object) -> str | None:
         """A method that was patched on the class since the proof, or is overridden on this instance."""
+        if cls.forward is not self.forward:  # one bound on the instance, such as accelerate's, stands in front of ours
+            return "forward"
         for name, method in self.methods:
-            # A forward bound on the instance, such as accelerate's, stands in front of ours.
-            if getattr(cls, name) is not method or (name != "forward" and name in module.__dict__):
+            if getattr(cls, name) is not method or name in module.__dict__:
                 return name
         return None
+
+
+def _unfused_chain(*args: Any, **kwargs: Any) -> Any:
+    if isinstance(residual := kwargs.get("residual"), Symbol):
+        residual.log_.tensors.add(residual.origin_)  # so the class may add it from either side
+    return chain(*args, **kwargs)
+
+
+# No symbol is a stock module, so a rule is seen unfused. That fusing stock modules changes nothing is chain's promise.
+_UNFUSED: dict[Callable, Callable] = {chain: _unfused_chain, is_stock: lambda module, types: False}
 
 
 class _Path:
     """One answer to each question. A new question adds the paths with its other answers to `pending`."""
 
-    def __init__(self, answers: dict[str, Any], pending: list["_Path"]) -> None:
+    def __init__(self, answers: dict[tuple, Any], conditions: list[str], pending: list["_Path"]) -> None:
         self.answers, self.pending = answers, pending
+        self.conditions = conditions  # in words, the answers that are not the first
 
-    def choose(self, question: str, options: tuple) -> Any:
+    def choose(self, question: tuple, options: tuple, words: str) -> Any:
         if question not in self.answers:
-            self.pending += [_Path(self.answers | {question: other}, self.pending) for other in options[1:]]
+            for other in options[1:]:
+                conditions = [*self.conditions, words.replace("<answer>", str(other))]
+                self.pending.append(_Path(self.answers | {question: other}, conditions, self.pending))
             self.answers[question] = options[0]
         return self.answers[question]
 
     def decide(self, symbol: Symbol, question: Callable) -> Any:
-        return self.choose(f"{question.__name__} {symbol}", LENGTHS if question is len else (False, True))
+        key = (question.__name__, symbol.key_, symbol.log_.date([symbol]))
+        if question is len:
+            return self.choose(key, LENGTHS, f"{symbol.text_} has <answer> items")
+        return self.choose(key, (False, True), f"{symbol.text_} is true")
+
+    def trace(self, cls: type) -> Trace:
+        trace = Trace(cls, self.decide, _UNFUSED)
+        trace.absent = {question[1] for question, answer in self.answers.items() if question[0] == "none" and answer}
+        return trace
+
+    def mismatch(self, problem: str) -> Mismatch:
+        return Mismatch(f"{problem}, when {' and '.join(self.conditions)}" if self.conditions else problem)
 
 
-def _outcome(trace: Trace, function: Callable, arguments: list[str]) -> Any:
+def _is_real(error: Exception) -> bool:
+    """Whether real values would raise this too. Other errors come from what symbols lack, and hide what follows."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    step = instructions(last.tb_frame.f_code).get(last.tb_lasti)
+    if step is None or isinstance(error, Unseen):
+        return False
+    return step.opname == "RAISE_VARARGS" or (step.opname == "UNPACK_SEQUENCE" and step.argval <= LENGTHS[-1])
+
+
+def _finish(trace: Trace, function: Callable, given: list[str], by_position: int) -> Any:
+    """Runs the function, with its end as a last step. Returns its result, or the error that it raised."""
     try:
-        return trace.run(function, arguments)
-    except Exception as error:  # the code is a library's or the user's, and symbols support only so much
-        return error
+        try:
+            result = trace.run(function, given, by_position=by_position)
+            ending: tuple[str, str, tuple] = "returns", show(result), (result,)
+        except Exception as error:  # the code is a library's or the user's
+            if not _is_real(error):
+                raise
+            result, name = error, type(error).__name__
+            ending = "raises", f"{name}({show(list(error.args))[1:-1]})", (name, error.args)
+        if trace.printed:
+            raise Unseen(f"turns {trace.printed[0]} into text")
+        trace.step(*ending)
+    except Exception as error:
+        return error if isinstance(error, Unseen) else Unseen(f"fails on symbols ({type(error).__name__}: {error})")
+    return result
 
 
-def _same_work(ours: Trace, theirs: Trace) -> bool:
-    """Apart from conditions, the same calls are made, and the class reads nothing that the rule does not.
+def _difference(ours: list[Step], theirs: list[Step]) -> str | None:
+    """The first, in words."""
 
-    The first finds side effects. The second finds `is` and other tests that a symbol cannot see.
-    """
-    asked = ours.asked | theirs.asked
-    calls = [Counter(call for call in trace.calls if call not in asked) for trace in (ours, theirs)]
-    return calls[0] == calls[1] and theirs.reads <= ours.reads | asked
+    def when(date: int) -> str:
+        return f"after {theirs[date - 1].text}" if date else "at the start"
+
+    for wanted, found in zip(ours, theirs, strict=False):  # each ends with a step that no other equals
+        if wanted.keys() == found.keys():
+            continue
+        if (wanted.verb, wanted.text) != (found.verb, found.text):
+            return f"its forward {found.verb} {found.text} where the rule {wanted.verb} {wanted.text}"
+        mine, other = next(pair for pair in zip_longest(wanted.parts, found.parts) if pair[0][::2] != pair[1][::2])
+        if mine.key == other.key:
+            return f"its forward reads {show(other.value)} {when(other.date)}, and the rule {when(mine.date)}"
+        same = show(mine.value) == show(other.value) or "%" in (mine.key[0], other.key[0])
+        detail = "one of them reuses a value that the other makes again" if same else None
+        detail = detail or f"with {show(other.value)} in place of {show(mine.value)}"
+        return f"its forward {found.verb} {found.text} as the rule does, but {detail}"
+    return None
 
 
-def _differs_if_absent(cls: Any, assumed: Callable, path: _Path, given: list[str], attribute: str) -> bool:
-    """Whether, on this path, the class copes with an attribute that is None in a way that the rule does not."""
-    side = _Path(dict(path.answers), [])
-    wanted, found = (_outcome(Trace(cls, side.decide, _UNFUSED, attribute), f, given) for f in (assumed, cls.forward))
-    return wanted is not NotImplemented and not isinstance(found, Exception) and repr(found) != repr(wanted)
+def _compare(cls: Any, assumed: Callable, path: _Path, given: list[str], by_position: int) -> tuple[Trace, Trace, bool]:
+    """Raises Mismatch unless the two agree on this path. Returns their traces, and whether both gave a result."""
+    ours, theirs = path.trace(cls), path.trace(cls)
+    wanted = _finish(ours, assumed, given, by_position)
+    if wanted is NotImplemented:
+        if len(ours.steps) > 1:
+            raise path.mismatch(f"the rule {ours.steps[0].verb} {ours.steps[0].text} before it returns NotImplemented")
+        return ours, theirs, False
+    theirs.sums = ours.sums
+    found = _finish(theirs, cls.forward, given, by_position)
+    rule_fails, class_fails = (isinstance(end, Exception) and "NoneType" in str(end) for end in (wanted, found))
+    if theirs.absent and class_fails:
+        return ours, theirs, False  # no working model has None there
+    if theirs.absent and rule_fails:
+        raise path.mismatch("its forward works and the rule fails")
+    problem = _difference(ours.steps, theirs.steps)
+    for who, outcome in (("the rule", wanted), ("its forward", found)):
+        if problem is None and type(outcome) is Unseen:
+            problem = f"{who} cannot be checked: it {outcome}"
+    if problem:
+        raise path.mismatch(problem)
+    return ours, theirs, ours.steps[-1].verb == "returns"
 
 
 def prove(cls: Any, assumed: Callable) -> Proof:
@@ -101,39 +184,35 @@ def prove(cls: Any, assumed: Callable) -> Proof:
         raise Mismatch("its forward is not a Python function")
     arguments = tuple(p.name for p in parameters(assumed))
     required = tuple(p.name for p in parameters(assumed) if p.default is p.empty)
-    if tuple(p.name for p in parameters(cls.forward)[: len(arguments)]) != arguments:
-        raise Mismatch("its forward takes other arguments than the rule's")
+    if (names := tuple(p.name for p in parameters(cls.forward)))[: len(arguments)] != arguments:
+        raise Mismatch(f"its forward takes ({', '.join(names)}) where the rule takes ({', '.join(arguments)})")
     passes_on = inspect.getfullargspec(assumed).varkw is not None
-    optional = [*arguments[len(required) :], *([_ANY_KEYWORD] if passes_on else [])]
+    optional = [*arguments[len(required) :], *([ANY_KEYWORD] if passes_on else [])]
+    is_decorated = hasattr(cls.forward, "__wrapped__")  # only a wrapper can tell how an argument was passed
 
-    methods, compared, problem = {"forward": cls.forward}, False, "the rule accepts no call"
+    methods: dict[str, Any] = {}
     words: set[str] = set()
-    tried_absent: set[str] = set()
     pending: list[_Path] = []
-    pending.append(_Path({}, pending))
-    with torch.random.fork_rng(devices=[]):  # an import inside a function reaches the real torch
-        for _ in range(_MOST_PATHS):
-            path = pending.pop()
-            given = [*required, *(name for name in optional if path.choose(f"given {name}", (True, False)))]
-            ours, theirs = Trace(cls, path.decide, _UNFUSED), Trace(cls, path.decide, _UNFUSED)
-            wanted = _outcome(ours, assumed, given)
-            if wanted is not NotImplemented:
-                found = _outcome(theirs, cls.forward, given)
-                methods, words = methods | theirs.methods, words | theirs.words
-                if isinstance(wanted, Exception):
-                    problem = f"the rule cannot be followed ({wanted!r})"
-                    if repr(found) != repr(wanted):  # both fail alike where a path unpacks too few values
-                        raise Mismatch(problem)
-                elif repr(found) == repr(wanted) and _same_work(ours, theirs):
-                    compared = True
-                    for attribute in sorted(theirs.attributes - tried_absent):
-                        if _differs_if_absent(cls, assumed, path, given, attribute):
-                            raise Mismatch(f"its forward allows {attribute} to be None, and the rule does not")
-                    tried_absent |= theirs.attributes
-                else:
-                    raise Mismatch("its forward does not compute what the rule assumes")
-            if not pending:
-                if compared:
-                    return Proof(arguments, required, tuple(words) if passes_on else None, tuple(methods.items()))
-                raise Mismatch(problem)
+    pending.append(_Path({}, [], pending))
+    compared = False
+    for _ in range(_MOST_PATHS):
+        path = pending.pop()
+        given = [*required, *(n for n in optional if path.choose(("given", n), (True, False), f"{n} is left out"))]
+        by_position = 0
+        if is_decorated and path.choose(("by position",), (False, True), "arguments are passed by position"):
+            by_position = len(list(takewhile(given.__contains__, arguments)))
+        ours, theirs, agreed = _compare(cls, assumed, path, given, by_position)
+        compared |= agreed
+        for origin, text in (ours.tested | theirs.tested).items():
+            if origin not in required:
+                path.choose(("none", origin), (False, True), f"{text} is None")
+        if theirs.steps:
+            words |= ours.words() | theirs.words() if passes_on else set()
+            # A property that both read may change: they change with it.
+            methods |= ours.methods | theirs.methods | dict(ours.properties.items() ^ theirs.properties.items())
+        if not pending:
+            if not compared:
+                raise Mismatch("the rule accepts no call")
+            reserved = frozenset(words.difference(arguments)) if passes_on else None
+            return Proof(frozenset(arguments), required, len(required), reserved, cls.forward, tuple(methods.items()))
     raise Mismatch("its forward has too many branches to check")

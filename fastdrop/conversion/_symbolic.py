@@ -1,119 +1,36 @@
-"""Runs a forward on symbols, which write down what is done to them and compute nothing.
+"""Runs a forward on symbols.
 
-`self`, the arguments and everything that the code takes from other files (torch included) are symbols. Methods of the
-class and functions of the same file are followed. When the code branches on a symbol, the caller decides.
+`self`, the arguments and everything that the code takes from other files (torch included) are symbols. Methods and
+properties of the class, and functions of the same file, are followed. What no symbol would notice raises Unseen.
 """
 
+import builtins
 import inspect
-import operator
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Mapping
 from enum import EnumMeta
-from functools import partial, update_wrapper
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from functools import partial
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NoReturn
 
-LENGTHS = (1, 0, 2, 3)
-_CONSTANTS = (type(None), int, float, str, tuple, type(NotImplemented), EnumMeta)
-_TRACED_BUILTINS = {function.__name__: function for function in (isinstance, hasattr, callable, type, print)}
-_COMMUTATIVE = ("add", "mul", "eq")
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_OTHERS = ("eq", "lt", "le", "gt", "ge", "neg", "invert", "getitem", "setitem", *(f"i{name}" for name in _BINARY))
-_MOST_STEPS = 10_000
+import torch
 
-Lookup = Callable[[], Any]
+from fastdrop.conversion._bytecode import Unseen, scan
+from fastdrop.conversion._symbols import ANY_KEYWORD, ANYONE, CONSTANTS, LENGTHS, SELF, Log, Symbol, real, show
 
+__all__ = ["LENGTHS", "Symbol", "Trace", "real"]
 
-class Symbol:
-    """An expression. Its own fields end in an underscore, to leave every other name to the traced code.
-
-    `parts_` holds its text and that of every subexpression. `lookup_`, if any, fetches the real value without a call.
-    """
-
-    __slots__ = ("lookup_", "opposite_", "parts_", "text_", "trace_")
-    __hash__ = None  # type: ignore[assignment]  # a real dict would miss it in silence
-    trace_: "Trace"
-    text_: str
-    parts_: frozenset[str]
-    lookup_: Lookup | None
-    opposite_: "Symbol | None"
-
-    def __init__(self, trace: "Trace", text: str, operands: Any = (), lookup: Lookup | None = None) -> None:
-        trace.step()
-        self.trace_, self.text_, self.lookup_, self.opposite_ = trace, text, lookup, None
-        self.parts_ = frozenset([text]).union(*(symbol.parts_ for symbol in _symbols(operands)))
-
-    def __repr__(self) -> str:
-        return self.text_
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "keys":  # `in` and `for` treat a mapping as they treat its keys
-            return lambda: self
-        self.trace_.reads.add(text := f"{self.text_}.{name}")
-        lookup = self.lookup_
-        return Symbol(self.trace_, text, self, lookup and (lambda: getattr(lookup(), name)))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in Symbol.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            self.trace_.calls.append(f"{self.text_}.{name} = {value!r}")
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> "Symbol":
-        if self.text_.endswith(".to") and not args and "dtype" in kwargs:
-            args = (kwargs.pop("dtype"),)
-        arguments = [*map(repr, args), *(f"{name}={kwargs[name]!r}" for name in sorted(kwargs))]
-        self.trace_.calls.append(text := f"{self.text_}({', '.join(arguments)})")
-        return Symbol(self.trace_, text, (self, args, kwargs))
-
-    def __ne__(self, other: object) -> Any:
-        equal = _apply("eq", self, other)
-        result = Symbol(self.trace_, f"not {equal}", equal)
-        result.opposite_ = equal
-        return result
-
-    def __bool__(self) -> bool:
-        return bool(self.trace_.ask(self, bool)) if self.opposite_ is None else not self.opposite_
-
-    def __len__(self) -> int:
-        return self.trace_.ask(self, len)
-
-    def __iter__(self) -> Iterator["Symbol"]:
-        return iter([_apply("getitem", self, index) for index in range(len(self))])
-
-    def __contains__(self, item: object) -> bool:
-        return bool(_apply("contains", self, item))
-
-
-def _symbols(value: Any) -> Iterator[Symbol]:
-    if isinstance(value, Symbol):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _symbols(item)
-
-
-def real(value: Any) -> Any:
-    """What a symbol stands for, where that is known."""
-    if isinstance(value, tuple):
-        return tuple(map(real, value))
-    return value.lookup_() if isinstance(value, Symbol) and value.lookup_ else value
-
-
-def _apply(name: str, *operands: Any) -> Symbol:
-    symbols, texts = list(_symbols(operands)), list(map(repr, operands))
-    if name in _COMMUTATIVE and not any(isinstance(operand, (tuple, list)) for operand in operands):
-        texts.sort()
-    trace, text = symbols[0].trace_, f"{name}({', '.join(texts)})"
-    if name != "getitem":
-        trace.calls.append(text)
-    known = name in ("getitem", "contains", "eq", "lt", "le", "gt", "ge") and all(s.lookup_ for s in symbols)
-    return Symbol(trace, text, symbols, (lambda: getattr(operator, name)(*real(operands))) if known else None)
-
-
-for _name in (*_BINARY, *_OTHERS):
-    setattr(Symbol, f"__{_name}__", lambda *operands, name=_name: _apply(name, *operands))
-for _name in _BINARY:
-    setattr(Symbol, f"__r{_name}__", lambda right, left, name=_name: _apply(name, left, right))
+# Builtins that reach a symbol only through its methods. Types, such as tuple and the exceptions, do too.
+_TRANSPARENT = (all, any, iter, max, min, next, repr, setattr, sorted, sum)
+_INTROSPECTIVE = (dir, eval, exec, globals, id, locals, super, vars)
+_QUERIES = (
+    torch.backends.mha.get_fastpath_enabled,
+    torch.compiler.is_compiling,
+    torch.is_autocast_enabled,
+    torch.is_grad_enabled,
+    torch.jit.is_scripting,
+    torch.jit.is_tracing,
+)
 
 
 class _Self(Symbol):
@@ -122,111 +39,163 @@ class _Self(Symbol):
     __slots__ = ()
 
     def __getattr__(self, name: str) -> Any:
-        method = inspect.getattr_static(self.trace_.cls, name, None)
-        if isinstance(method, FunctionType):
-            self.trace_.methods[name] = method
-            return partial(self.trace_.follow, method, self)
-        if name == "training":
-            return True
-        self.trace_.attributes.add(name)
-        return None if name == self.trace_.absent else super().__getattr__(name)
+        trace = self.log_
+        member = next((vars(base)[name] for base in trace.cls.__mro__ if name in vars(base)), None)
+        if isinstance(member, FunctionType):
+            trace.methods[name] = member
+            return _Outside(trace, member, partial(trace.follow, member, self))
+        if isinstance(member, property) and not self.lookup_:
+            trace.properties[name] = member
+            result = trace.follow(member.fget, self)
+            if isinstance(result, Symbol) and name in trace.none_attributes:
+                trace.tested[result.origin_] = result.text_
+            return result
+        return True if name == "training" and not trace.assigned else super().__getattr__(name)
 
 
-class _Namespace:
-    """An imported module. One object gives one symbol, by whichever name it is reached."""
+class _Outside:
+    """An imported module or a followed function. One object gives one symbol, by whichever name it is reached."""
 
-    def __init__(self, trace: "Trace", module: ModuleType) -> None:
-        self._trace, self._module = trace, module
+    __slots__ = ("_call", "_trace", "_value")
+
+    def __init__(self, trace: "Trace", value: Any, call: Any = None) -> None:
+        for slot, content in zip(self.__slots__, (call, trace, value), strict=True):
+            object.__setattr__(self, slot, content)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return self._trace.read(self._trace.lift(getattr(self._module, name)))
+        return self._trace.lift(getattr(self._value, name), f"{self._value.__name__}.{name}")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise Unseen(f"writes to {self._value.__name__}.{name}")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise Unseen(f"compares {self._value.__name__} with {show(other)}")
 
 
 class _Scope(dict):
-    """A function's globals."""
+    """A function's globals and builtins."""
 
-    def __init__(self, trace: "Trace", values: dict[str, Any]) -> None:
-        super().__init__(values)
-        self._trace = trace
+    def __init__(self, trace: "Trace", home: dict[str, Any]) -> None:
+        self.trace, self.home = trace, home
 
-    def __getitem__(self, name: str) -> Any:
-        return self._trace.read(super().__getitem__(name))
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    def __missing__(self, name: str) -> Any:
+        return self.trace.lift(self.home[name] if name in self.home else vars(builtins)[name], name, self.home)
 
 
 def _strings(value: Any) -> set[str]:
     if isinstance(value, CodeType):
         value = (value.co_consts, value.co_varnames, value.co_cellvars)
-    if isinstance(value, (tuple, list, frozenset)):
+    if isinstance(value, (tuple, frozenset)):
         return set().union(*map(_strings, value))
     return {value} if isinstance(value, str) else set()
 
 
-class Trace:
+class Trace(Log):
     """One run of a function as a method of `cls`.
 
     `decide(symbol, bool or len)` settles each branch. `substitutes` maps functions to what runs in their place.
-    The attribute of `self` that is named `absent` is None.
     """
 
     def __init__(
-        self,
-        cls: type,
-        decide: Callable[[Symbol, Callable], Any],
-        substitutes: Mapping[Callable, Callable],
-        absent: str | None = None,
+        self, cls: type, decide: Callable[[Symbol, Callable], Any], substitutes: Mapping[Callable, Callable]
     ) -> None:
-        self.cls, self._decide, self._substitutes, self._steps = cls, decide, substitutes, 0
-        self.absent = absent
-        self.attributes: set[str] = set()  # those of `self` that were read
-        self.calls: list[str] = []  # with operators and assignments
-        self.reads: set[str] = set()
-        self.asked: set[str] = set()  # the parts of every condition
+        super().__init__(decide)
+        self.cls, self._substitutes = cls, substitutes
+        self.queries = {f"<{id(function)}>" for function in _QUERIES}
         self.methods: dict[str, FunctionType] = {}
-        self.words: set[str] = set()  # every name by which the code could pick out a keyword argument
+        self.properties: dict[str, property] = {}
+        self._followed: set[CodeType | str] = set()  # with the strings that were read from outside
+        self._lists: dict[int, tuple[str, list, list]] = {}  # by id: an outside list's name, its copy and its items
 
-    def run(self, function: Any, arguments: list[str], module: object = None) -> Any:
+    def words(self) -> set[str]:
+        """Every name by which the code could pick out a keyword argument."""
+        return _strings(tuple(self._followed))
+
+    def run(self, function: Any, arguments: list[str], module: object = None, by_position: int = 0) -> Any:
         """The function's result for symbols of these names. With `module`, symbols can look up its attributes."""
-        this = _Self(self, "self", (), None if module is None else lambda: module)
-        return self.follow(function, this, **{name: Symbol(self, name) for name in arguments})
+        this = _Self(self, "self", "", None if module is None else lambda: module, SELF)
+        kwargs = {name: self.unless_absent(Symbol(self, name)) for name in arguments}
+        args = [kwargs.pop(name) for name in arguments[:by_position]]
+        self.has_unknowns = ANY_KEYWORD in kwargs
+        tracer = sys.gettrace()
+        sys.settrace(lambda frame, *_: self._watch if type(frame.f_globals) is _Scope else None)
+        try:
+            result = self.follow(function, this, *args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+        for name, copy, items in self._lists.values():
+            if list(map(id, copy)) != list(map(id, items)) or self.is_unknown(copy):
+                raise Unseen(f"writes to the list {name}, or passes it on")
+        return result
 
-    def step(self) -> None:
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            raise RecursionError("it loops")
-
-    def read(self, value: Any) -> Any:
-        if isinstance(value, Symbol):
-            self.reads.add(value.text_)
-        return value
-
-    def ask(self, symbol: Symbol, question: Callable) -> Any:
-        self.step()
-        self.asked |= symbol.parts_
-        return self._decide(symbol, question)
+    def _watch(self, frame: FrameType, event: str, _: object) -> Any:
+        """Looks at each line of the traced code before it runs."""
+        if event == "line":
+            self.count()
+            line = scan(frame.f_code)[frame.f_lineno - frame.f_code.co_firstlineno]
+            if line.unseen:
+                raise Unseen(line.unseen)
+            self.none_attributes |= line.none_attributes
+            for name in line.none_variables:
+                if isinstance(value := frame.f_locals.get(name), Symbol):
+                    self.tested[value.origin_] = value.text_
+            for name in line.read if self.has_unknowns else ():
+                value = frame.f_locals.get(name)
+                if (name in line.used or type(value) is not str) and self.is_unknown(value):
+                    raise Unseen(f"uses {name}, whose content is not known")
+        return self._watch
 
     def follow(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a copy of the function whose globals and closure are lifted."""
-        self.words |= _strings(function.__code__)
-        home, visible = function.__globals__, _TRACED_BUILTINS | function.__globals__
-        scope = {name: self.lift(visible[name], home) for name in _names(function.__code__) if name in visible}
-        cells = tuple(CellType(self.lift(cell.cell_contents, home, True)) for cell in function.__closure__ or ())
-        copy = FunctionType(function.__code__, _Scope(self, scope), function.__name__, function.__defaults__, cells)
-        copy.__kwdefaults__ = function.__kwdefaults__
+        """Calls a copy of the function whose globals, closure and defaults are lifted."""
+        code, home = function.__code__, function.__globals__
+        self._followed.add(code)
+        enclosed = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        cells = tuple(CellType(self.lift(cell.cell_contents, name, home, True)) for name, cell in enclosed)
+        defaults = self.lift(function.__defaults__, "of defaults", home)
+        copy = FunctionType(code, _Scope(self, home), function.__name__, defaults, cells)
+        copy.__kwdefaults__ = {name: self.lift(v, name, home) for name, v in (function.__kwdefaults__ or {}).items()}
         return copy(*args, **kwargs)
 
-    def lift(self, value: Any, home: dict | None = None, enclosed: bool = False) -> Any:
+    def lift(self, value: Any, name: str, home: dict | None = None, enclosed: bool = False) -> Any:
         """An outside value as the traced code sees it. A decorator finds the function that it wraps `enclosed`."""
+        if isinstance(value, str):
+            self._followed.add(value)
+        if isinstance(value, (*CONSTANTS, EnumMeta)):
+            return value
+        if type(value) is tuple:
+            return tuple(self.lift(item, f"{name}[{at}]", home) for at, item in enumerate(value))
+        if type(value) is list:
+            if id(value) not in self._lists:
+                items = self.lift(tuple(value), name, home)
+                self._lists[id(value)] = name, list(items), items
+            return self._lists[id(value)][1]
         if isinstance(value, FunctionType) and value in self._substitutes:
             return self._substitutes[value]
         if isinstance(value, FunctionType) and (enclosed or value.__globals__ is home):
-            return update_wrapper(partial(self.follow, value), value)
+            return _Outside(self, value, partial(self.follow, value))
         if isinstance(value, ModuleType):
-            return _Namespace(self, value)
-        self.words |= _strings(value)
-        if isinstance(value, list):
-            return list(value)
-        return value if isinstance(value, _CONSTANTS) else Symbol(self, f"<{id(value):x}>", (), lambda: value)
+            return _Outside(self, value)
+        if inspect.isbuiltin(value) or isinstance(value, type):
+            if value in _INTROSPECTIVE:
+                raise Unseen(f"uses {name}()")
+            if value in (isinstance, hasattr, callable, type):
+                return partial(self.read, value.__name__, compute=value)
+            if value in (getattr, len):
+                return self._getattr if value is getattr else self._len
+            if value in _TRANSPARENT or (isinstance(value, type) and vars(builtins).get(value.__name__) is value):
+                return value
+        owners = frozenset() if isinstance(value, torch.dtype) else ANYONE
+        return Symbol(self, name, f"<{id(value)}>", lambda: value, owners)
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        if default and isinstance(owner, Symbol) and not self.read("hasattr", owner, name, compute=hasattr):
+            return default[0]
+        return getattr(owner, name, *default)
+
+    def _len(self, value: Any) -> Any:
+        length = len(value)
+        is_open = isinstance(value, Symbol) and length >= LENGTHS[-1]
+        return self.read("len", value, compute=len, owners=frozenset()) if is_open else length

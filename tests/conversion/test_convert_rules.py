@@ -268,7 +268,7 @@ class Custom(nn.Module):
 
 
 def test_explain():
-    model, hook = Custom().eval(), "has a hook, a forward of its own or a compiled call"
+    model, hook = Custom().eval(), "has a hook"
     before = fastdrop.explain(model)
     after = fastdrop.explain(fastdrop.convert(model))
     assert (
@@ -279,7 +279,7 @@ def test_explain():
             ("alpha", P, "stock", "AlphaDropout is an unknown class"),
             ("off", 0, "off", "p is 0"),
             ("head.1", P, "fused", "with GELU, Linear"),
-            ("head.3", P, "alone", "Linear is fused with another dropout; Dropout is of no class that fuses"),
+            ("head.3", P, "alone", f"Linear is fused with another dropout; Dropout {hook}"),
             ("head.4", P, "alone", f"it {hook}"),
             ("tail.0", P, "alone", f"Linear {hook}"),
             ("layer.self_attn", P, "stock", "attention dropout inside MultiheadAttention"),
@@ -291,7 +291,7 @@ def test_explain():
     )
     assert "not converted" in before and "not converted" not in after
     assert "Attention dropout and direct F.dropout calls are left alone" in after
-    assert repr(after).splitlines()[4].split() == ["head.1", "0.25", "fused", "with", "GELU,", "Linear"]
+    assert repr(after).splitlines()[6].split() == ["head.1", "1", "0.25", "fused", "with", "GELU,", "Linear"]
     assert fastdrop.explain(nn.Linear(2, 2)).startswith("No dropout modules.")
 
 

@@ -1,0 +1,91 @@
+"""Finds, line by line, what a function does that no method of a symbol is told of."""
+
+import dis
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import dropwhile
+from types import CodeType
+
+_HANDLERS = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
+_UNSEEN = {
+    "STORE_GLOBAL": "writes to the global {}",
+    "DELETE_GLOBAL": "deletes the global {}",
+    "IMPORT_NAME": "imports {} as it runs",
+    "LOAD_BUILD_CLASS": "defines a class",
+    "MATCH_SEQUENCE": "matches a pattern",
+    "MATCH_MAPPING": "matches a pattern",
+    "MATCH_CLASS": "matches a pattern",
+}
+
+
+class Unseen(Exception):
+    """What the traced code does that symbols cannot follow, as a phrase such as "defines a class"."""
+
+
+@dataclass
+class Line:
+    unseen: str | None = None
+    read: set[str] = field(default_factory=set)  # variables
+    used: set[str] = field(default_factory=set)  # those that are read for more than their truth
+    none_variables: set[str] = field(default_factory=set)  # those compared with None
+    none_attributes: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+
+
+@lru_cache(256)
+def instructions(code: CodeType) -> dict[int, dis.Instruction]:
+    """By offset."""
+    return {step.offset: step for step in dis.get_instructions(code)}
+
+
+def _variables(step: dis.Instruction, verb: str) -> tuple[str, ...]:
+    """Those that the instruction may LOAD or STORE. From Python 3.13 on, one instruction can name two."""
+    if f"{verb}_FAST" not in step.opname and step.opname != f"{verb}_DEREF":
+        return ()
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _note_none_test(line: Line, operand: dis.Instruction, between: list[dis.Instruction]) -> None:
+    name = _variables(operand, "LOAD")[-1:]
+    is_direct = not any(step.is_jump_target for step in between)
+    if is_direct and name and name[0] not in line.stored:  # variables are inspected as the line begins
+        line.none_variables.add(name[0])
+    elif is_direct and operand.opname == "LOAD_ATTR":
+        line.none_attributes.add(operand.argval)
+    elif not (is_direct and operand.opname == "LOAD_GLOBAL"):
+        line.unseen = "tests for None what is not an attribute, or a variable from an earlier line"
+
+
+@lru_cache(256)
+def scan(code: CodeType) -> dict[int | None, Line]:
+    """By line, counted from the function's first."""
+    numbers = {at: n and n - code.co_firstlineno for start, end, n in code.co_lines() for at in range(start, end, 2)}
+    steps = list(instructions(code).values())
+    lines: dict[int | None, Line] = defaultdict(Line)
+    for at, step in enumerate(steps):
+        line = lines[numbers.get(step.offset)]
+        if step.opname in _HANDLERS:  # no path would enter the handler
+            raise Unseen("has a `try` or `with` block")
+        if step.opname in _UNSEEN:
+            line.unseen = _UNSEEN[step.opname].format(step.argval)
+        elif step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars:
+            line.unseen = f"writes to the enclosed variable {step.argval}"
+        elif step.opname == "IS_OP" and (steps[at - 1].opname, steps[at - 1].argval) != ("LOAD_CONST", None):
+            line.unseen = "compares objects with `is`"
+        elif step.opname == "IS_OP" or step.opname.endswith("_NONE"):
+            source = at - 1 - (step.opname == "IS_OP" or steps[at - 1].opname == "EXTENDED_ARG")
+            _note_none_test(lines[numbers.get(steps[source].offset)], steps[source], steps[source + 1 : at + 1])
+        elif names := _variables(step, "LOAD"):
+            user = steps[at + 1 + (steps[at + 1].opname == "EXTENDED_ARG")].opname
+            line.read.update(names)
+            line.used.update(names[:-1] if user.startswith("POP_JUMP") or user == "TO_BOOL" else names)
+        line.stored.update(_variables(step, "STORE"))
+    return lines
+
+
+def formats_into_variable(code: CodeType, offset: int) -> bool:
+    """Whether this instruction is part of an f-string that goes straight into a local variable."""
+    names = [step.opname for step in instructions(code).values() if step.offset >= offset]
+    rest = list(dropwhile(lambda name: name.startswith(("FORMAT_", "LOAD_")), names))
+    return names[0].startswith("FORMAT_") and rest[0] == "BUILD_STRING" and rest[1] == "STORE_FAST"
