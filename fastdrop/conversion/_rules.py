@@ -97,7 +97,8 @@ def gpt2_mlp(self: Any, hidden_states: Tensor) -> Tensor:
 
 def transposed_linear(self: Any, x: Tensor) -> Tensor:
     """What GPT-2's Conv1D must compute to be fused as a linear layer."""
-    return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(x.size()[:-1] + (self.nf,))  # noqa: RUF005
+    shape = x.size()[:-1] + (self.nf,)  # noqa: RUF005
+    return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(shape)
 
 
 def _t5_output(self: Any, x: Tensor, *activation: Any) -> Tensor:
