@@ -138,8 +138,9 @@ def with_fastdrop_masks(case):
     """A stock copy whose dropouts draw keys as fastdrop's do, and apply their masks in plain PyTorch."""
 
     def masked(module, p, dims):
-        def forward(x):
-            return Masked(p, fastdrop.new_key(x.device), dims(x))(x) if module.training and p else x
+        def forward(input):
+            drops = module.training and p
+            return Masked(p, fastdrop.new_key(input.device), dims(input))(input) if drops else input
 
         module.forward = forward
 

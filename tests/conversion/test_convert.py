@@ -16,6 +16,7 @@ from model_zoo import (
     details,
     lora,
     record_calls,
+    statuses,
     step,
     with_fastdrop_masks,
 )
@@ -26,6 +27,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import fastdrop
 from benchmarks.measure import kept_bytes
 from benchmarks.models import MODELS
+from fastdrop.conversion import chain
 from fastdrop.conversion.classes import is_converted_dropout
 
 calls = pytest.fixture(record_calls, name="calls")
@@ -393,3 +395,56 @@ def test_class_that_registers_its_subclasses():
     model = fastdrop.convert(Head(nn.Dropout(P), nn.Linear(2, 2)))
     assert type(model) is not Head and registry == {"head": Head}
     assert type(fastdrop.revert(model)) is Head
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("cls", [nn.TransformerEncoderLayer, nn.TransformerDecoderLayer])
+def test_strides_are_stocks(cls, norm_first, batch_first, transposed, batch):
+    layer = cls(8, 2, 8, P, norm_first=norm_first, batch_first=batch_first)
+    x = torch.randn(5, batch, 8).transpose(0, 1) if transposed else torch.randn(batch, 5, 8)
+    inputs = (x,) if cls is nn.TransformerEncoderLayer else (x, x)
+    assert layer(*inputs).stride() == fastdrop.convert(layer)(*inputs).stride()
+
+
+@pytest.mark.parametrize("layer", [nn.Identity(), nn.Linear(4, 4)], ids=["alone", "linear"])
+@pytest.mark.parametrize("residual_order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)], ids=str)
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)], ids=str)
+def test_chain_has_the_strides_of_residual_plus_result(order, residual_order, layer):
+    x, residual = torch.randn(4, 4, 4).permute(order), torch.randn(4, 4, 4).permute(residual_order)
+    torch.manual_seed(1)
+    expected = residual + fastdrop.Dropout(P)(layer(x))
+    torch.manual_seed(1)
+    actual = chain(x, layer, nn.Dropout(P), residual=residual)
+    torch.testing.assert_close(actual, expected, check_stride=True)
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("convert_first", [True, False])
+@pytest.mark.parametrize(("name", "expected"), [("sequential", 2), ("encoder", 3)])
+def test_accelerate_mixed_precision(name, expected, convert_first, calls):
+    accelerate = pytest.importorskip("accelerate")
+    case = build(name)
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        model = accelerator.prepare(fastdrop.convert(case.model) if convert_first else case.model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    fastdrop.convert(model)
+    assert case().dtype == torch.float32 and len(calls) == expected and "dropout_linear" in calls
+    assert "fused" in statuses(model).values() and "not converted" not in fastdrop.explain(model)
+    fastdrop.revert(copy.deepcopy(model))(**case.inputs)
+    case()
+    assert len(calls) == 2 * expected
+    fastdrop.revert(model)(**case.inputs)
+    assert len(calls) == 2 * expected
+
+
+def test_forward_that_was_wrapped_before_conversion(calls):
+    case = build("sequential")
+    case.model.forward = torch.no_grad()(case.model.forward)
+    fastdrop.convert(case.model)
+    assert not case().requires_grad and calls == ["dropout_linear", "dropout"]

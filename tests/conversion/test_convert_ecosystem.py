@@ -12,6 +12,7 @@ import torch.distributed as dist
 from model_zoo import CASES, Case, P, build, step, with_fastdrop_masks
 from oracle import assert_as_exact, error_of
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils.checkpoint import checkpoint
 
 import fastdrop
@@ -80,6 +81,7 @@ def test_compiles_to_one_graph(name, device):
     torch.testing.assert_close(compiled_step(case, "aot_eager"), step(case), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_inductor(device):
     case = converted("encoder", device)
     case.model.self_attn.dropout = 0.0
@@ -136,6 +138,7 @@ print(type(torch.load(sys.argv[2], weights_only=False)).__module__)
 """
 
 
+@pytest.mark.slow
 def test_whole_model_loads_in_a_fresh_process(tmp_path):
     cases = [converted(name) for name in ("sequential", "encoder", "bert_lora", "torchvision_vit", "timm_vit")]
     torch.save([(case.model, case.inputs, step(case)["out"]) for case in cases], tmp_path / "models.pt")
@@ -152,6 +155,7 @@ with open(sys.argv[1], "wb") as file:
 """
 
 
+@pytest.mark.slow
 def test_cloudpickle_carries_a_class_from_a_script(tmp_path):
     pytest.importorskip("cloudpickle")
     python(SCRIPT_CLASS, tmp_path / "head")
@@ -171,6 +175,7 @@ torch.testing.assert_close(model.eval()(**inputs).last_hidden_state, expected)
 """
 
 
+@pytest.mark.slow
 def test_save_pretrained_loads_without_fastdrop(tmp_path):
     peft, case = pytest.importorskip("peft"), converted("bert")
     case.model.save_pretrained(tmp_path / "base")
@@ -182,6 +187,7 @@ def test_save_pretrained_loads_without_fastdrop(tmp_path):
     assert not any("fastdrop" in path.read_text() for path in tmp_path.glob("*/*.json"))
 
 
+@pytest.mark.slow
 def test_no_library_is_imported():
     code = """
 import sys, torch
@@ -249,6 +255,39 @@ def _train_as_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(_train_as_rank, (tmp_path / "store",), nprocs=2)
+
+
+def _per_sample_model():
+    convs = nn.Dropout2d(P), nn.Conv2d(2, 3, 1), nn.ReLU(), nn.Dropout(P), nn.Flatten()
+    model = nn.Sequential(*convs, nn.GELU(), nn.Dropout(P), nn.Linear(12, 5), nn.Linear(5, 2), nn.Dropout(P))
+    model[-2].weight.requires_grad_(False)  # only its bias is expanded
+    return Case(model, {"input": torch.randn(4, 2, 2, 2)}).to("cpu", torch.float64)
+
+
+def _assert_same_per_sample_gradients(wrap):
+    def gradients(case):
+        torch.manual_seed(1)
+        wrap(case.model)(case.inputs["input"]).square().sum().backward()
+        return [parameter.grad_sample for parameter in case.model.parameters() if parameter.requires_grad]
+
+    case = _per_sample_model()
+    expected = gradients(with_fastdrop_masks(case))
+    fastdrop.convert(case.model)
+    torch.testing.assert_close(gradients(case), expected)
+
+
+@pytest.mark.torch_version
+def test_call_for_per_sample_grads():
+    _assert_same_per_sample_gradients(call_for_per_sample_grads)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew"])
+def test_opacus(mode):
+    opacus = pytest.importorskip("opacus")
+    assert opacus.validators.ModuleValidator.is_valid(fastdrop.convert(_per_sample_model().model))
+    _assert_same_per_sample_gradients(partial(opacus.grad_sample.wrap_model, grad_sample_mode=mode))

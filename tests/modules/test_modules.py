@@ -1,9 +1,12 @@
 """The modules against their torch twins."""
 
+import pickle
+
 import pytest
 import torch
 from oracle import Masked
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 import fastdrop
 
@@ -87,3 +90,53 @@ def test_dropouts_share_decisions_as_torch_does(device, name, rank, inplace):
 def test_shared_dims_drop_whole_samples(device):
     out = fastdrop.Dropout(shared_dims=(1, 2))(torch.ones(50, 3, 4, device=device))
     assert out.sum((1, 2)).unique().tolist() == [0, 24]
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_peft_is_refused(pair, loaded):
+    peft = pytest.importorskip("peft")
+    layer = pickle.loads(pickle.dumps(pair[0]())) if loaded else pair[0]()
+    model = nn.ModuleDict({"fused": layer})
+    with pytest.raises(TypeError, match=r"bypass its dropout.*fastdrop\.Sequential"):
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["fused"]), model)
+    assert model["fused"] is layer
+
+
+def test_peft_adapts_a_sequential_and_passes_by_a_fused_layer():
+    peft = pytest.importorskip("peft")
+    model = fastdrop.Sequential(fastdrop.DropoutLinear(4, 4, p=0), nn.Dropout(1.0), nn.Linear(4, 4))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["2"], init_lora_weights=False))
+    x = torch.randn(3, 4)
+    assert torch.equal(adapted(x), model[2].bias.expand(3, 4))
+    torch.testing.assert_close(adapted.eval()(x), adapted.merge_and_unload()(x))
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("name", ["DropoutLinear", "LinearDropout", "DropoutConv1d", "ConvDropout1d"])
+def test_per_sample_gradients_add_up(name):
+    layer, x = getattr(fastdrop, name)(4, 4, 1), torch.randn(3, 4, 4)
+    torch.manual_seed(1)
+    (expected,) = torch.autograd.grad(layer(x).square().sum(), layer.weight)
+    torch.manual_seed(1)
+    call_for_per_sample_grads(layer)(x).square().sum().backward()
+    torch.testing.assert_close(layer.weight.grad_sample.sum(0), expected)
+
+
+@pytest.mark.torch_version
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("change", [{"padding": (0, 2)}, {"padding_mode": "circular"}, {"dilation": (2, 1)}], ids=str)
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize(("taps", "padding"), [(3, (2, 1)), (3, "same"), (2, "same")], ids=str)
+@pytest.mark.parametrize("first", [True, False])
+def test_convolution_that_was_changed_pads_as_torch_does(first, taps, padding, mode, change):
+    layer = (fastdrop.DropoutConv2d if first else fastdrop.ConvDropout2d)(2, 2, taps, 1, padding, padding_mode=mode)
+    twin, x = nn.Conv2d(2, 2, taps, 1, padding, padding_mode=mode), torch.randn(2, 2, 6, 7)
+    twin.load_state_dict(layer.state_dict())
+    vars(layer).update(change)
+    vars(twin).update(change)
+    steps = (fastdrop.Dropout(), twin) if first else (twin, fastdrop.Dropout())
+    results = []
+    for model in (nn.Sequential(*steps), fastdrop.Sequential(*steps), layer):
+        torch.manual_seed(1)
+        results.append(model(x))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
