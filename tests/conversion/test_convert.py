@@ -37,7 +37,12 @@ def classes(model):
     return [type(module) for module in model.modules()]
 
 
-@pytest.mark.parametrize("name", CASES)
+TORCHS = ("sequential", "encoder", "encoder_pre_norm", "decoder", "decoder_pre_norm")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.torch_version] * (name in TORCHS)) for name in CASES]
+)
 def test_training_equals_stock_with_the_same_masks(name, device, calls):
     assert_converts(build(name, device, torch.float64))
     assert tuple(map(calls.count, COUNTED)) == CASES[name][1]
@@ -54,6 +59,7 @@ def test_eval_is_bit_equal(name, grad, device):
         assert torch.equal(case(), expected)
 
 
+@pytest.mark.torch_version
 def test_encoder_keeps_its_fast_path(monkeypatch):
     case, seen, original = build("encoder"), [], torch._transformer_encoder_layer_fwd
     monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *a: seen.append(1) or original(*a))
@@ -202,6 +208,7 @@ class Scaled(nn.Module):
         return weight * 2
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("convert_first", [True, False])
 def test_parametrized_module_keeps_its_parametrization(convert_first):
     case = build("encoder", dtype=torch.float64)

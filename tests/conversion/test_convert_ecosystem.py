@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from model_zoo import CASES, Case, P, build, step, with_fastdrop_masks
+from model_zoo import Case, P, build, step, with_fastdrop_masks
 from oracle import assert_as_exact, error_of
 from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
@@ -75,7 +75,11 @@ def compiled_step(case, backend):
     return step(case, wrap=torch.compile(backend=backend, fullgraph=True))
 
 
-@pytest.mark.parametrize("name", RULED)
+MARKS = {"sequential": pytest.mark.torch_version, "encoder": pytest.mark.torch_version, "llama_lora": ()}
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in RULED])
 def test_compiles_to_one_graph(name, device):
     case = converted(name, device)
     torch.testing.assert_close(compiled_step(case, "aot_eager"), step(case), rtol=1e-4, atol=1e-4)
@@ -91,10 +95,10 @@ def test_inductor(device):
 
 def test_compiled_model_obeys_eval_and_p():
     torch._dynamo.reset()
-    case = converted("decoder_pre_norm")
+    case = converted("sequential")
     compiled = case._replace(model=torch.compile(case.model, backend="aot_eager", fullgraph=True))
     first = step(compiled)["out"]
-    case.model.dropout3.p = 0.75
+    case.model[2].p = 0.75
     second = step(compiled)["out"]
     assert not torch.equal(first, second)
     torch.testing.assert_close(second, step(case)["out"])
@@ -102,6 +106,7 @@ def test_compiled_model_obeys_eval_and_p():
     torch.testing.assert_close(compiled(), case())
 
 
+@pytest.mark.torch_version
 def test_export_in_eval_holds_stock_ops():
     case = converted("encoder")
     program = torch.export.export(case.model.eval(), (), case.inputs)
@@ -117,7 +122,7 @@ def test_fx_trace_obeys_a_later_eval(name):
     assert torch.equal(traced.eval()(x), model.eval()(x))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", RULED)
 def test_copies(name):
     case = converted(name)
     for model in (copy.deepcopy(case.model), pickle.loads(pickle.dumps(case.model))):

@@ -66,6 +66,7 @@ def test_a_hooked_or_replaced_child_runs_its_own_code(pair):
     assert torch.equal(layer(x), twin(x))
 
 
+@pytest.mark.torch_version
 @pytest.mark.filterwarnings("ignore:dropout[23]d")
 @pytest.mark.parametrize(
     ("name", "rank"),

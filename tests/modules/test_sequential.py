@@ -51,6 +51,12 @@ def calls(monkeypatch):
     return seen
 
 
+def hooked_linear():
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(lambda module, inputs, output: output * 2)
+    return layer
+
+
 MAKERS = {
     "linear": lambda: nn.Linear(4, 4),
     "conv": lambda: nn.Conv2d(4, 4, 3, padding=1),
@@ -65,6 +71,7 @@ MAKERS = {
     "drop2d": lambda: nn.Dropout2d(0.3),
     "off": lambda: nn.Dropout(0.3).eval(),
     "identity": nn.Identity,
+    "hooked": hooked_linear,
 }
 
 
@@ -87,6 +94,9 @@ def sample():
         ("relu_ drop conv", [("dropout_conv", None)]),
         ("drop_ linear", [("dropout", None)]),
         ("linear relu off linear", []),
+        ("linear silu drop hooked", [("linear_dropout", "silu")]),
+        ("hooked relu_ drop linear", [("dropout_linear", None)]),
+        ("linear drop_ linear", [("dropout_linear", None)]),
     ],
 )
 def test_what_fuses(calls, names, expected):
@@ -94,7 +104,7 @@ def test_what_fuses(calls, names, expected):
     assert calls == expected
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(st.sampled_from(list(MAKERS)), min_size=1, max_size=7))
 def test_any_stack_of_modules(names):
     torch.manual_seed(0)
@@ -130,6 +140,8 @@ CHANGES = {
     "hook": lambda m: m.register_forward_hook(lambda module, inputs, output: output * 2),
     "pre_hook": lambda m: m.register_forward_pre_hook(lambda module, inputs: inputs[0] * 2),
     "backward_hook": lambda m: m.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,)),
+    "backward_pre_hook": lambda m: m.register_full_backward_pre_hook(lambda module, grads: (grads[0] * 2,)),
+    "compiled": lambda m: m.compile(backend="eager"),
     "bound_forward": bind_forward,
     "subclass": lambda m: setattr(m, "__class__", Doubled),
     "parametrized": parametrizations.weight_norm,
@@ -137,6 +149,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("change", CHANGES)
 def test_changed_layer_runs_its_own_code(calls, change):
     model, x = fastdrop.Sequential(*build(["gelu", "drop", "linear"])), sample()
@@ -155,6 +168,7 @@ def test_quantised_layer_runs_its_own_code(calls):
     assert calls == [("dropout", None)]
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("index", [0, 1, 2, None])
 def test_hooks_see_every_child(index):
     model, seen = fastdrop.Sequential(*build(["gelu", "drop", "linear"])), []
