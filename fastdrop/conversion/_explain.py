@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastdrop.conversion._convert import check_model, own_class
-from fastdrop.conversion._symbolic import LENGTHS, Symbol, Trace, real
+from fastdrop.conversion._symbolic import Trace
+from fastdrop.conversion._symbols import LENGTHS, Symbol, real
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.conversion.classes import is_converted_dropout, is_plain_sequential, stock_of
 from fastdrop.dropouts import TWINS, converted_forward
@@ -146,7 +147,7 @@ def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] |
 
     def decide(length: int, symbol: Symbol, question: Any) -> Any:
         if symbol.lookup_:
-            asked.extend(re.findall(r"\bself\.(\w+)", repr(symbol))[:1])
+            asked.extend(re.findall(r"\bself\.(\w+)", symbol.text_))
             return question(real(symbol))
         return length if question is len else True  # it depends on the input
 

@@ -104,7 +104,7 @@ def test_what_fuses(calls, names, expected):
     assert calls == expected
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(list(MAKERS)), min_size=1, max_size=7))
 def test_any_stack_of_modules(names):
     torch.manual_seed(0)
