@@ -55,12 +55,12 @@ _PLAIN = (nn.Parameter, type(None), Tensor)
 
 def layer_obstacle(layer: Any, kind: int) -> str | None:
     """Why a fused call cannot stand in for the stock forward of this Linear, convolution or norm."""
-    state = layer.__dict__
-    for tensor in state[PARAMETERS].values():
+    for tensor in getattr(layer, PARAMETERS).values():  # through __dict__, Dynamo would give them other names
         # Per-sample gradients and quantised weights work only where torch's own function is called on them.
         if type(tensor) not in _PLAIN and overrides_functions(type(tensor)):
             return "has a parameter that overrides torch's functions"
     if kind == CONV:
+        state = layer.__dict__
         if CONV_FORWARD in state or getattr(type(layer), CONV_FORWARD) not in _CONV_FORWARDS:
             return f"has a {CONV_FORWARD} of its own"
         if state["padding_mode"] != "zeros" and state[CONV_PADDING][::2] != state[CONV_PADDING][1::2]:

@@ -198,7 +198,8 @@ class _Survey:
     def uses_within(self, module: nn.Module, stock: Any) -> dict[int, list[_Use]] | str:
         """The uses of each dropout that the converted module calls, by id; or why it fuses nothing."""
         match, refusals = self.rules(stock)
-        is_sequential = is_plain_sequential(stock) or stock.forward is Sequential.forward
+        is_ours = issubclass(stock, Sequential) and stock.forward is Sequential.forward
+        is_sequential = is_ours or is_plain_sequential(stock)
         self.refusals |= {f"A rule for {stock.__name__} was refused: {refusal}.": None for refusal in refusals}
         if (is_sequential or match) and _has_own_forward(module):
             return f"{stock.__name__} has a forward of its own"
@@ -219,7 +220,7 @@ class _Survey:
         for row in rows:
             for run in plan(row.steps, row.has_residual, row.norm, as_in_training=True):
                 uses[id(row.steps[run.at])].append(_use(row, run))
-        if stock.forward is not Sequential.forward and own_class(module) is stock:
+        if not is_ours and own_class(module) is stock:
             self.unconverted |= bool(uses or match)
         return uses
 

@@ -296,3 +296,24 @@ def test_opacus(mode):
     opacus = pytest.importorskip("opacus")
     assert opacus.validators.ModuleValidator.is_valid(fastdrop.convert(_per_sample_model().model))
     _assert_same_per_sample_gradients(partial(opacus.grad_sample.wrap_model, grad_sample_mode=mode))
+
+
+@pytest.mark.torch_version
+def test_strict_export_names_the_parameters_as_stock_does():
+    def inputs(model):
+        program = torch.export.export(model, (torch.randn(2, 4),), strict=True)
+        return [(spec.arg.name, spec.target) for spec in program.graph_signature.input_specs]
+
+    model = nn.Sequential(nn.Dropout(P), nn.Linear(4, 4))
+    assert inputs(model) == inputs(fastdrop.convert(model))
+
+
+@pytest.mark.torch_version
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_children_that_are_scripted_traced_or_compiled():
+    x, head = torch.randn(2, 4), nn.Sequential(nn.Dropout(1.0), nn.Linear(4, 4))
+    foreign = torch.jit.script(nn.Linear(4, 4)), torch.fx.symbolic_trace(copy.deepcopy(head))
+    model = nn.Sequential(*foreign, nn.Dropout(P), torch.compile(head, backend="eager"))
+    assert [site.status for site in fastdrop.explain(fastdrop.convert(model)).sites] == ["alone", "alone", "fused"]
+    assert torch.equal(model(x), head[1].bias.expand(2, 4))
+    assert torch.equal(fastdrop.revert(model)(x), head[1].bias.expand(2, 4))
