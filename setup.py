@@ -22,10 +22,18 @@ ISA_FLAGS = {"portable": []}
 if X86:
     ISA_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     ISA_FLAGS["avx512"] = [*ISA_FLAGS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprfchw"]
-# On Linux, libgomp resolves to the copy that torch has loaded, so the two share one thread pool.
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-SHARED = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
-ARCH_NAMES = {"Ampere": "8.0;8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell": "10.0;12.0+PTX"}
+SHARED = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared", "-ldl", "-pthread"]
+ARCH_NAMES = {
+    "Kepler": "3.5+PTX",
+    "Maxwell": "5.0;5.2+PTX",
+    "Pascal": "6.0;6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
 
 
 def find_nvcc() -> str | None:
@@ -34,57 +42,71 @@ def find_nvcc() -> str | None:
 
 
 def gencode_flags(nvcc: str) -> list[str]:
-    """Machine code for each major architecture from sm_80 and PTX for the newest, unless TORCH_CUDA_ARCH_LIST says."""
+    """Machine code for sm_75 and each later major architecture, and PTX, unless TORCH_CUDA_ARCH_LIST says."""
+    known = re.findall(r"compute_(\d+)", subprocess.check_output([nvcc, "--list-gpu-arch"], text=True))
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if wanted == "native":
+        return ["-arch=native"]
     if not wanted:
-        known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
-        majors = sorted({int(major) for major in re.findall(r"compute_(\d+)0\b", known) if int(major) >= 8})
-        wanted = ";".join(f"{major}.0" for major in majors) + "+PTX"
+        archs = sorted(arch for arch in map(int, known) if arch == 75 or (arch >= 80 and arch % 10 == 0))
+        wanted = ";".join(f"{arch // 10}.{arch % 10}" for arch in archs) + "+PTX"
     for name, versions in ARCH_NAMES.items():
-        wanted = wanted.replace(name, versions)
+        wanted = re.sub(rf"{name}(\+Tegra|\+Tesla)?", versions, wanted)
     flags = []
     for entry in wanted.replace(";", " ").replace(",", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)*", entry)
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)*", entry)
         if not match:
             raise ValueError(f"TORCH_CUDA_ARCH_LIST: cannot read {entry!r}; write a list such as '8.0;9.0+PTX'")
-        arch = match[1] + match[2]
-        flags.append(f"-gencode=arch=compute_{arch},code=sm_{arch}")
-        if match[3]:
-            flags.append(f"-gencode=arch=compute_{arch},code=compute_{arch}")
+        arch = "".join(match.group(1, 2, 3))
+        if match[1] + match[2] in known:  # a list made for another toolkit may name chips that this one has dropped
+            flags += [
+                f"-gencode=arch=compute_{arch},code={kind}_{arch}" for kind in ("sm", "compute")[: 1 + bool(match[4])]
+            ]
     return flags
 
 
-def cuda_link_flags(nvcc: str) -> list[str]:
-    # nvcc may be a wrapper script, so ask it where its libraries are. The static runtime needs no driver to load.
-    plan = subprocess.run([nvcc, "--dryrun", "x.o"], capture_output=True, text=True, check=True).stderr
-    folders = shlex.split(" ".join(re.findall(r"#\$ LIBRARIES=(.*)", plan)))
-    return [*folders, "-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
+def cuda_includes(nvcc: str) -> list[str]:
+    # nvcc may be a wrapper script, so ask it where its headers are.
+    steps = subprocess.run([nvcc, "--dryrun", "x.cu"], capture_output=True, text=True, check=True).stderr
+    return shlex.split(" ".join(re.findall(r"#\$ (?:SYSTEM_)?INCLUDES=(.*)", steps)))
+
+
+def openmp_flags(cxx: list[str], folder: Path) -> list[str]:
+    """On Linux, libgomp resolves to the copy that torch has loaded, so the two share one thread pool."""
+    trial = [*cxx, "-fopenmp", "-x", "c++", "-", "-o", str(folder / "openmp")]
+    source = b"int main() {\n#pragma omp parallel\n;\n}"
+    works = sys.platform == "linux" and subprocess.run(trial, input=source, capture_output=True).returncode == 0
+    return ["-fopenmp"] * works
 
 
 def build(target: Path, folder: Path, nvcc: str | None) -> None:
-    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    host = ["-fPIC", "-fvisibility=hidden", *extra]
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    cxx = [*compiler, "-std=c++17", "-O3", *host]
-    includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    folder.mkdir(parents=True, exist_ok=True)
+    compiler, extra = shlex.split(os.environ.get("CXX", "c++")), shlex.split(os.environ.get("CXXFLAGS", ""))
+    cxx = [*compiler, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", *extra, "-c"]
+    openmp, includes = openmp_flags(compiler, folder), [pybind11.get_include(), sysconfig.get_path("include")]
+    features = ["-DFD_X86"] * X86 + ["-DFD_CUDA"] * bool(nvcc)
     steps = {}
     if nvcc:
-        forwarded = [f"-Xcompiler={flag}" for flag in host]
-        steps["cuda.o"] = "cuda/stream.cu", [nvcc, "-std=c++17", "-O3", "--threads=0", *forwarded, *gencode_flags(nvcc)]
-    steps["bindings.o"] = "bindings.cpp", [*cxx, *includes, *["-DFD_X86"] * X86, *["-DFD_CUDA"] * bool(nvcc)]
+        host = next(word for word in reversed(compiler) if not word.startswith("-"))  # past ccache and its like
+        fatbin = [nvcc, "-std=c++17", "-O3", "--threads=0", f"-ccbin={host}", *gencode_flags(nvcc), "-fatbin"]
+        steps["elementwise.fatbin"] = "cuda/elementwise.cu", fatbin
+        steps["cuda.o"] = "cuda/elementwise_host.cpp", [*cxx, "-fno-strict-aliasing", *cuda_includes(nvcc)]
+    steps["bindings.o"] = "bindings.cpp", [*cxx, *(f"-I{folder}" for folder in includes), *features]
+    steps["launch.o"] = "launch.cpp", cxx
     for isa, flags in ISA_FLAGS.items():
         for source in sorted(CSRC.glob("cpu/*.cpp")):
-            steps[f"{source.stem}_{isa}.o"] = source, [*cxx, *OPENMP, *flags, "-ffp-contract=fast", f"-DFD_ISA={isa}"]
-    libraries = [*SHARED, *OPENMP, *extra, *(cuda_link_flags(nvcc) if nvcc else [])]
+            steps[f"{source.stem}_{isa}.o"] = source, [*cxx, *openmp, *flags, "-ffp-contract=fast", f"-DFD_ISA={isa}"]
 
-    folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "build.ninja", "w") as file:
         writer = ninja.Writer(file)
-        writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", description="compile $out")
-        writer.rule("link", f"{shlex.join(compiler)} $in -o $out {ninja.escape(shlex.join(libraries))}")
+        writer.rule("compile", "$tool -MD -MF $out.d $in -o $out", depfile="$out.d", description="compile $out")
+        writer.rule("link", f"{shlex.join(compiler)} $in -o $out {ninja.escape(shlex.join(SHARED + openmp + extra))}")
         for name, (source, tool) in steps.items():
-            writer.build(name, "compile", str(CSRC / source), variables={"tool": ninja.escape(shlex.join(tool))})
-        writer.build(str(target), "link", list(steps))
+            embedded = ["elementwise.fatbin"] * (name == "cuda.o")
+            writer.build(
+                name, "compile", str(CSRC / source), embedded, variables={"tool": ninja.escape(shlex.join(tool))}
+            )
+        writer.build(str(target), "link", [name for name in steps if name.endswith(".o")])
     subprocess.run([sys.executable, "-m", "ninja", "-C", str(folder)], check=True)
 
 
@@ -94,11 +116,11 @@ class NinjaBuild(build_ext):
         if nvcc := find_nvcc():
             try:
                 return build(target, folder, nvcc)
-            except subprocess.CalledProcessError:
+            except (subprocess.CalledProcessError, OSError):
                 self.warn(f"{nvcc} could not build the CUDA kernels; GPUs will use the Triton ones")
         try:
             return build(target, folder, None)
-        except subprocess.CalledProcessError as error:
+        except (subprocess.CalledProcessError, OSError) as error:
             raise CompileError("no working C++17 compiler; CPU tensors will use stock torch ops") from error
 
 

@@ -2,7 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "kernels.h"
+#include "launch.h"
 
 namespace py = pybind11;
 using namespace fastdrop;
@@ -10,6 +13,7 @@ using namespace fastdrop;
 namespace {
 
 using Runs = std::vector<std::pair<uint64_t, uint64_t>>;
+using Words = std::vector<uint64_t>;
 
 Divisor make_divisor(uint64_t value) {
   int shift = 0;
@@ -20,46 +24,106 @@ Divisor make_divisor(uint64_t value) {
 Broadcast make_broadcast(const Runs& runs, uint64_t elements) {
   if (runs.size() > Broadcast::kMaxRuns) throw std::invalid_argument("too many runs of dimensions");
   Broadcast broadcast;
-  broadcast.narrow = elements < (uint64_t(1) << 31) - 8;  // the last group may overhang
+  broadcast.narrow = elements < (uint64_t(1) << 31) - 1024;  // the last group or chunk may overhang
   for (const auto& [stride, size] : runs) broadcast.runs[broadcast.count++] = {make_divisor(stride), make_divisor(size)};
   return broadcast;
 }
 
-Plan make_plan(uint64_t size, int in_type, int out_type, int activation, uint64_t threshold, double scale,
-               const Runs& mask, const Runs& bias) {
-  return {size, DType(in_type), DType(out_type), Activation(activation), threshold, scale,
-          make_broadcast(mask, size), make_broadcast(bias, size)};
+// Of x, bias, residual, grad, out and grad_x, `given` says which exist.
+Job make_job(std::array<bool, 6> given, uint64_t size, std::array<int, 3> codes, std::pair<uint64_t, double> rate,
+             const Runs& mask, const Runs& bias, uint64_t first, bool aligned) {
+  const auto mark = [&](int i) { return reinterpret_cast<void*>(uintptr_t(given[i])); };
+  return {{}, mark(0), mark(1), mark(2), mark(3), mark(4), mark(5),
+          {size, DType(codes[0]), DType(codes[1]), Activation(codes[2]), rate.first, rate.second,
+           make_broadcast(mask, size), make_broadcast(bias, size), first, aligned}};
 }
 
-// Binds kernel(job, where...) as name(plan, key, x, bias, residual, grad, out, grad_x, where...).
-template <class... Where>
-void bind_stream(py::module_& module, const char* name, void (*kernel)(const Job&, Where...)) {
-  using A = uintptr_t;
-  module.def(
-      name,
-      [kernel](const Plan& plan, A key, A x, A bias, A residual, A grad, A out, A grad_x, Where... where) {
-        const auto at = [](A address) { return reinterpret_cast<void*>(address); };
-        kernel({plan, static_cast<int64_t*>(at(key)), at(x), at(bias), at(residual), at(grad), at(out), at(grad_x)},
-               where...);
-      },
-      py::call_guard<py::gil_scoped_release>());
+template <class AnyJob>
+Words words_of(const AnyJob& job) {
+  static_assert(sizeof job % 8 == 0 && sizeof job <= 8 * kMostWords);
+  Words words(sizeof job / 8);
+  std::memcpy(words.data(), &job, sizeof job);
+  return words;
+}
+
+Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device, uintptr_t function,
+              std::array<unsigned, 3> blocks_threads_shared) {
+  if (words.size() > kMostWords || parameters.size() > kMostWords || pointers > kMostPointers) {
+    throw std::invalid_argument("too many arguments for a launch");
+  }
+  const auto [blocks, threads, shared] = blocks_threads_shared;
+  return {std::move(words), pointers, nullptr, device, function, blocks, threads, shared, std::move(parameters)};
+}
+
+// The CPU builds that this processor can run, best first.
+std::vector<std::pair<std::string, HostKernel>> builds() {
+  std::vector<std::pair<std::string, HostKernel>> found;
+#ifdef FD_X86
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.emplace_back("avx512", avx512::elementwise);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", avx2::elementwise);
+#endif
+  found.emplace_back("portable", portable::elementwise);
+#ifdef FD_CUDA
+  found.emplace_back("cuda_on_host", cuda::elementwise_on_host);
+#endif
+  return found;
+}
+
+// launch(key, key_address, where, *addresses). Without the runtime each kernel of a step comes through here, and
+// pybind11's own call would take longer than the launch.
+PyObject* run(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  const auto* launch = static_cast<const Launch*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (count != 3 + launch->pointers) return PyErr_Format(PyExc_TypeError, "this launch takes %d addresses", launch->pointers);
+  int64_t values[3 + kMostPointers];
+  const void* pointers[kMostPointers];
+  for (int i = 0; i < count; ++i) values[i] = PyLong_AsLongLong(arguments[i]);
+  for (int i = 3; i < count; ++i) pointers[i - 3] = reinterpret_cast<void*>(values[i]);
+  if (PyErr_Occurred()) return nullptr;
+  try {
+    py::gil_scoped_release unlocked;
+    kLauncher.run(launch, pointers, values[0], reinterpret_cast<void*>(values[1]), values[2]);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "fastdrop's kernel did not run: %s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+// The runtime finds the Launch in the function's __self__.
+py::object callable(Launch launch) {
+  static PyMethodDef definition{"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL};
+  const py::capsule owner(new Launch(std::move(launch)), [](void* owned) { delete static_cast<Launch*>(owned); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, owner.ptr()));
 }
 
 }  // namespace
 
-// A kernel that this build or this processor lacks is not bound.
 PYBIND11_MODULE(_C, module) {
-  py::class_<Plan>(module, "Plan", py::module_local()).def(py::init(&make_plan));
-  bind_stream(module, "stream_portable", portable::stream);
-#ifdef FD_X86
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) bind_stream(module, "stream_avx2", avx2::stream);
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    bind_stream(module, "stream_avx512", avx512::stream);
+  module.attr("launcher") = reinterpret_cast<uintptr_t>(&kLauncher);
+  module.def("is_capturing", kLauncher.is_capturing);
+  module.def("key_at", kLauncher.key_at);
+
+  py::class_<Module>(module, "Module", py::module_local())
+      .def(py::init([](const std::string& image, int device) { return Module(image.data(), device); }))
+      .def("function", &Module::function);
+  module.def("gpu_launch", [](Words words, int pointers, std::vector<int> parameters, int device, uintptr_t function,
+                              std::array<unsigned, 3> sizes) {
+    return callable(on_gpu(std::move(words), pointers, std::move(parameters), device, function, sizes));
+  });
+
+  py::class_<Job>(module, "Job", py::module_local()).def(py::init(&make_job));
+  py::dict elementwise;
+  for (const auto& [name, kernel] : builds()) {
+    elementwise[name.c_str()] = py::cpp_function([kernel = kernel](const Job& job) { return callable({words_of(job), 6, kernel}); });
   }
-#endif
+  module.attr("elementwise") = elementwise;
 #ifdef FD_CUDA
-  bind_stream(module, "stream_cuda", cuda::stream);
-  bind_stream(module, "stream_cuda_on_host", cuda::stream_on_host);
-  module.def("cuda_load_error", cuda::load_error);
+  module.def("cuda_module", [](int device) { return Module(cuda::image(), device); });
+  module.def("cuda_elementwise", [](const Job& job, const Module& code) {
+    const cuda::Choice choice = cuda::choose(job);
+    const uintptr_t function = code.function(choice.name.c_str(), 0);
+    return callable(on_gpu(words_of(job), 6, {0}, code.device, function, {unsigned(choice.blocks), unsigned(choice.threads), 0}));
+  });
 #endif
 }

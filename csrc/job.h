@@ -1,4 +1,4 @@
-// What one streaming pass computes, over dense operands that share one layout:
+// What one elementwise pass computes, over dense operands that share one layout:
 //
 //   out    = keep * scale * activation(x + bias) + residual
 //   grad_x = keep * scale * activation'(x + bias) * grad
@@ -84,42 +84,54 @@ struct Broadcast {
 };
 
 // Everything but the pointers, so that Python builds it once per shape.
-struct Plan {
+struct Settings {
   uint64_t size;
   DType in_type, out_type;  // of x, bias and grad_x; of out, residual and grad
   Activation activation;
   uint64_t threshold;  // p * 2^48
   double scale;
   Broadcast mask, bias;
+  uint64_t first;  // a multiple of 256 that a CPU adds to each position, so that it can take a tensor in parts
+  bool aligned;    // whether every operand starts at a multiple of 16 bytes
 
   FD_INLINE bool elementwise() const { return mask.runs[0].size.value == size; }
 };
 
+// A key that the host knows is not negative and comes by value. Any other is read from memory.
+struct KeySource {
+  int64_t value;
+  const int64_t* address;
+
+  FD_INLINE int64_t read() const { return value >= 0 ? value : *address; }
+};
+
 // bias and residual may be null. grad and grad_x come together, and then out may be null.
-// out may be x or grad, and grad_x may be grad.
+// out may be x or grad, and grad_x may be grad. The order of the fields is the one that launch.h asks for.
 struct Job {
-  Plan plan;
-  const int64_t* key;
+  KeySource key;
   const void *x, *bias, *residual, *grad;
   void *out, *grad_x;
+  Settings settings;
 };
 
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Calls f(In{}, Out{}) for the plan's types: equal ones, or float32 with a 16-bit type.
-template <class Half, class BFloat, class F>
-void with_types(const Plan& plan, F f) {
-  using D = DType;
-  const auto is = [&](D in, D out) { return plan.in_type == in && plan.out_type == out; };
-  if (is(D::float32, D::float32)) return f(float{}, float{});
-  if (is(D::bfloat16, D::bfloat16)) return f(BFloat{}, BFloat{});
-  if (is(D::float16, D::float16)) return f(Half{}, Half{});
-  if (is(D::float64, D::float64)) return f(double{}, double{});
-  if (is(D::float32, D::bfloat16)) return f(float{}, BFloat{});
-  if (is(D::bfloat16, D::float32)) return f(BFloat{}, float{});
-  if (is(D::float32, D::float16)) return f(float{}, Half{});
-  if (is(D::float16, D::float32)) return f(Half{}, float{});
+template <int kValue>
+using Number = std::integral_constant<int, kValue>;
+
+// Calls f(in, out) with the numbers of the job's DTypes: equal ones, or float32 with a 16-bit type.
+template <class F>
+void with_types(const Settings& settings, F f) {
+  const auto tries = [&](auto in, auto out) {
+    return int(settings.in_type) == in && int(settings.out_type) == out && (f(in, out), true);
+  };
+  const Number<int(DType::float16)> half;
+  const Number<int(DType::bfloat16)> brain;
+  const Number<int(DType::float32)> single;
+  const Number<int(DType::float64)> wide;
+  if (tries(single, single) || tries(brain, brain) || tries(half, half) || tries(wide, wide)) return;
+  if (tries(single, brain) || tries(brain, single) || tries(single, half) || tries(half, single)) return;
   throw std::invalid_argument("fastdrop has no kernel for this pair of dtypes");
 }
 

@@ -1,28 +1,35 @@
-// The entry points that the binding file calls.
+// The entry points that the binding file calls. `block` is a kernel's job, as launch.h fills it in.
 #pragma once
+
+#include <string>
 
 #include "job.h"
 
 namespace fastdrop {
 
-// `first`, a multiple of 256, is added to each position, so that a tensor can be streamed a part at a time.
 namespace portable {
-void stream(const Job& job, int threads, uint64_t first);
+void elementwise(const void* block, int threads);
 }
 namespace avx2 {
-void stream(const Job& job, int threads, uint64_t first);
+void elementwise(const void* block, int threads);
 }
 namespace avx512 {
-void stream(const Job& job, int threads, uint64_t first);
+void elementwise(const void* block, int threads);
 }
 
-// These use the current device.
 namespace cuda {
-void stream(const Job& job, uintptr_t cuda_stream);
+struct Choice {
+  std::string name;
+  uint64_t blocks;
+  int threads;
+};
+
+// The machine code of every kernel.
+const void* image();
+// Only whether each of the job's pointers is null counts.
+Choice choose(const Job& job);
 // Runs the launch's per-thread code on the host, over host pointers, so that it is testable with no GPU.
-void stream_on_host(const Job& job);
-// Why the kernels cannot run there, or null if they can.
-const char* load_error();
+void elementwise_on_host(const void* block, int threads);
 }  // namespace cuda
 
 }  // namespace fastdrop

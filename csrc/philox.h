@@ -13,6 +13,22 @@ struct Key {
 
 FD_INLINE Key split_key(int64_t key) { return {uint32_t(key), uint32_t(uint64_t(key) >> 32)}; }
 
+struct ScalarWords {
+  using Type = uint32_t;
+  static FD_INLINE uint64_t multiply(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+    // From C++, nvcc makes a 64-bit multiply, whose unused half costs an addition.
+    uint64_t product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+#else
+    return uint64_t(a) * b;
+#endif
+  }
+  static FD_INLINE uint32_t low(uint64_t product) { return uint32_t(product); }
+  static FD_INLINE uint32_t high(uint64_t product) { return uint32_t(product >> 32); }
+};
+
 // Philox4x32-10 in place on N independent counters, interleaved to hide the multiplier's latency.
 // Words::Type holds one 32-bit word or a SIMD vector of them.
 template <class Words, int N>

@@ -1,8 +1,6 @@
 """Dropout for PyTorch that makes its mask inside the kernel and never stores it."""
 
 from fastdrop import functional
-from fastdrop._dispatch import use_backend
-from fastdrop._key import new_key
 from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
 from fastdrop.functional import keep_mask
@@ -16,6 +14,8 @@ from fastdrop.layers import (
     DropoutLinear,
     LinearDropout,
 )
+from fastdrop.runtime.forcing import use_backend
+from fastdrop.runtime.key import new_key
 from fastdrop.sequential import Sequential
 
 __all__ = [

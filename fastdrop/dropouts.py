@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fastdrop import _checks, functional
+from fastdrop import functional
+from fastdrop.ops import checks as _checks
 
 # For each rank of input that a channel dropout takes without complaint, the dimensions that share a decision.
 _CHANNEL_DIMS: dict[type, dict[int, tuple[int, ...]]] = {

@@ -6,11 +6,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop._products import Conv, Product
-from fastdrop._spec import Drop
+from fastdrop.backends.library import Conv, Layer
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import extent, mask_arguments, offset_type
 from fastdrop.kernels.window import conv_kernel, conv_weight_kernel
+from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.op import Operand, Operands
 
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -21,15 +22,15 @@ def _image(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (channels, *[1, *sizes][-2:]), (by_sample, by_channel, *[0, *strides][-2:])
 
 
-def _geometry(product: Product) -> tuple[tuple[int, ...], ...]:
-    axes = zip(product.stride, product.padding, product.dilation, strict=True) if isinstance(product, Conv) else ()
+def _geometry(layer: Layer) -> tuple[tuple[int, ...], ...]:
+    axes = zip(layer.stride, layer.padding, layer.dilation, strict=True) if isinstance(layer, Conv) else ()
     return ((1, 0, 1), (1, 0, 1), *axes)[-2:]
 
 
-def _constants(drop: Drop, product: Product, site: Tensor, weight: Tensor) -> dict[str, Any]:
+def _constants(drop: Drop, layer: Layer, dropped: Tensor, weight: Tensor) -> dict[str, Any]:
     _, height, width = _image(weight)[0]
-    mask = mask_arguments(drop, site.shape, site.shape[1] if site.stride(1) == 1 else 1)
-    return {"TAPS_H": height, "TAPS_W": width, "TF32": product.uses_tf32(weight), **mask}
+    mask = mask_arguments(drop, dropped.shape, dropped.shape[1] if dropped.stride(1) == 1 else 1)
+    return {"TAPS_H": height, "TAPS_W": width, "TF32": layer.uses_tf32(weight), **mask}
 
 
 def taps_first(weight: Tensor) -> Tensor:
@@ -39,13 +40,13 @@ def taps_first(weight: Tensor) -> Tensor:
 
 def convolve(
     drop: Drop,
-    product: Product,
+    layer: Layer,
     key: Tensor,
     source: Tensor,
     weight: Tensor,
     result: Tensor,
-    site: str | None,
     *,
+    dropped: str | None,
     backward: bool = False,
     bias: Tensor | None = None,
     saved: Tensor | None = None,
@@ -57,32 +58,36 @@ def convolve(
     strides = (by_group, by_input, by_output, by_tap) if backward else (by_group, by_output, by_input, by_tap)
     groups, channels = len(weights), result.shape[1]
     pixels = result.numel() // channels // groups
-    constants = _constants(drop, product, source if site == "source" else result, weight)
-    constants |= {"SITE": site, "BACKWARD": backward, "OFFSET": offset_type(*map(extent, (source, result, weights)))}
+    constants = _constants(drop, layer, source if dropped == "source" else result, weight)
+    constants |= {
+        "DROPPED": dropped,
+        "BACKWARD": backward,
+        "OFFSET": offset_type(*map(extent, (source, result, weights))),
+    }
     arguments = source, saved, weights, bias, result, counts, key
-    layout = pixels, _image(source), _image(result), strides, _geometry(product)
+    layout = pixels, _image(source), _image(result), strides, _geometry(layer)
 
     def run(tile: tuning.Tile) -> None:
-        width = tile.other if site == "source" else tile.columns
+        width = tile.other if dropped == "source" else tile.columns
         grid = groups * tuning.cdiv(pixels, tile.rows) * tuning.cdiv(channels, width)
         launch.launch(conv_kernel, grid, *arguments, *layout, **constants, **tile.constants())
 
-    role = {"source": "input", "result": "window", None: "unmasked"}[site]
-    widths = (source.shape[1], channels) if site == "source" else (channels, source.shape[1])
+    role = {"source": "input", "result": "window", None: "unmasked"}[dropped]
+    widths = (source.shape[1], channels) if dropped == "source" else (channels, source.shape[1])
     tuning.tuned(
-        role, constants, (pixels * groups, *widths), (source, saved if site == "source" else None, weights), run
+        role, constants, (pixels * groups, *widths), (source, saved if dropped == "source" else None, weights), run
     )
 
 
 def weight_parts(
     drop: Drop,
-    product: Product,
+    layer: Layer,
     key: Tensor,
     x: Tensor,
     grad: Tensor,
     weight: Tensor,
-    site: str | None,
     *,
+    dropped: str | None,
     saved: Tensor | None = None,
     with_sums: bool = False,
     counts: Tensor | None = None,
@@ -91,12 +96,12 @@ def weight_parts(
     (outputs, channels), taps = weight.shape[:2], weight.shape[2:].numel()
     groups = 1 if counts is None else len(counts)
     pixels = grad.numel() // outputs // groups
-    constants = _constants(drop, product, grad if site == "grad" else x, weight)
-    constants |= {"SITE": site, "DTYPE": _TYPES[weight.dtype]}
-    layout = pixels, _image(x), _image(grad), _geometry(product)
+    constants = _constants(drop, layer, grad if dropped == "grad" else x, weight)
+    constants |= {"DROPPED": dropped, "DTYPE": _TYPES[weight.dtype]}
+    layout = pixels, _image(x), _image(grad), _geometry(layer)
 
     def run(tile: tuning.Tile) -> tuple[Tensor, Tensor | None]:
-        widths = (tile.other, tile.columns) if site == "grad" else (tile.columns, tile.other)
+        widths = (tile.other, tile.columns) if dropped == "grad" else (tile.columns, tile.other)
         tiles = groups * taps * tuning.cdiv(channels, widths[0]) * tuning.cdiv(outputs, widths[1])
         parts, part_length = tuning.split(pixels, tile.rows, tiles, tile, x.device)
         out = x.new_empty((groups, parts, outputs, taps, channels), dtype=torch.float32)
@@ -106,8 +111,10 @@ def weight_parts(
         launch.launch(conv_weight_kernel, tiles * parts, *arguments, OFFSET=offset, **constants, **tile.constants())
         return out, sums
 
-    sizes = pixels * groups, *((outputs, channels) if site == "grad" else (channels, outputs))
-    return tuning.tuned("window_transposed" if site else "unmasked_transposed", constants, sizes, (x, saved, grad), run)
+    sizes = pixels * groups, *((outputs, channels) if dropped == "grad" else (channels, outputs))
+    return tuning.tuned(
+        "window_transposed" if dropped else "unmasked_transposed", constants, sizes, (x, saved, grad), run
+    )
 
 
 def store_weight(grad_weight: Tensor, by_tap: Tensor) -> None:
@@ -115,60 +122,35 @@ def store_weight(grad_weight: Tensor, by_tap: Tensor) -> None:
     grad_weight.copy_(by_tap.transpose(1, 2).unflatten(2, grad_weight.shape[2:]))
 
 
-# The products, as `_fused_ops` declares them.
+def dropout_layer(drop: Drop, conv: Conv, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
+    convolve(drop, conv, key, x, weight, out, dropped="source", bias=bias)
 
 
-def dropout_product(
-    drop: Drop, conv: Conv, key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
+def dropout_layer_backward(
+    drop: Drop, conv: Conv, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
 ) -> None:
-    convolve(drop, conv, key, x, weight, out, "source", bias=bias)
+    grad, x, weight = operands
+    if grad_x is not None:
+        saved = None if drop.activation is None else x
+        convolve(drop, conv, key, grad, weight, grad_x, dropped="result", backward=True, saved=saved)
+    if grad_weight is not None:
+        store_weight(grad_weight, weight_parts(drop, conv, key, x, grad, grad_weight, dropped="x")[0][0].sum(0))
 
 
-def dropout_product_grad_input(
-    drop: Drop, conv: Conv, key: Tensor, grad: Tensor, weight: Tensor, x: Tensor | None, grad_x: Tensor
+def layer_dropout(drop: Drop, conv: Conv, key: Tensor, operands: Operands, out: Tensor, saved: Operand = None) -> None:
+    x, weight, bias, _ = operands
+    convolve(drop, conv, key, x, weight, out, dropped="result", bias=bias, saved=saved)
+
+
+def layer_dropout_backward(
+    drop: Drop, conv: Conv, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand, grad_bias: Operand
 ) -> None:
-    convolve(drop, conv, key, grad, weight, grad_x, "result", backward=True, saved=x)
-
-
-def dropout_product_grad_weight(
-    drop: Drop, conv: Conv, key: Tensor, grad: Tensor, x: Tensor, grad_weight: Tensor
-) -> None:
-    store_weight(grad_weight, weight_parts(drop, conv, key, x, grad, grad_weight, "x")[0][0].sum(0))
-
-
-def product_dropout(
-    drop: Drop,
-    conv: Conv,
-    key: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    _residual: None,
-    out: Tensor,
-    saved: Tensor | None = None,
-) -> None:
-    convolve(drop, conv, key, x, weight, out, "result", bias=bias, saved=saved)
-
-
-def product_dropout_grad_input(
-    drop: Drop, conv: Conv, key: Tensor, grad: Tensor, saved: Tensor | None, weight: Tensor, grad_x: Tensor
-) -> None:
-    convolve(drop, conv, key, grad, weight, grad_x, "source", backward=True, saved=saved)
-
-
-def product_dropout_grad_weight(
-    drop: Drop,
-    conv: Conv,
-    key: Tensor,
-    grad: Tensor,
-    saved: Tensor | None,
-    x: Tensor,
-    grad_weight: Tensor,
-    grad_bias: Tensor | None = None,
-) -> None:
-    parts, sums = weight_parts(
-        drop, conv, key, x, grad, grad_weight, "grad", saved=saved, with_sums=grad_bias is not None
-    )
-    store_weight(grad_weight, parts[0].sum(0))
-    if grad_bias is not None and sums is not None:
-        grad_bias.copy_(sums.sum(0))
+    grad, saved, x, weight = operands
+    if grad_x is not None:
+        convolve(drop, conv, key, grad, weight, grad_x, dropped="source", backward=True, saved=saved)
+    if grad_weight is not None:
+        options = {"dropped": "grad", "saved": saved, "with_sums": grad_bias is not None}
+        parts, sums = weight_parts(drop, conv, key, x, grad, grad_weight, **options)
+        store_weight(grad_weight, parts[0].sum(0))
+        if grad_bias is not None and sums is not None:
+            grad_bias.copy_(sums.sum(0))

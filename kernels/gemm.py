@@ -1,13 +1,13 @@
-"""Matrix-product kernels with the mask on one operand or on the result, which is S below. `linear.py` launches them.
+"""GEMM kernels with the mask on one operand or on the result, which is S below. `linear.py` launches them.
 
-S is [M, C] and contiguous, so an element's offset in it gives its decision. N is the product's third dimension.
+S is [M, C] and contiguous, so an element's offset in it gives its decision. N is the matmul's third dimension.
 """
 
 import triton.language as tl
 
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, unpack_scale
-from fastdrop.kernels.mask import drop_both, drop_tile
+from fastdrop.kernels.mask import drop_both, drop_tile, read_key
 from fastdrop.kernels.tile import activate_output, dot, load_activated, store_dropped, zero_sums
 
 
@@ -28,6 +28,7 @@ def masked_input_kernel(
     stride_or: tl.tensor,
     stride_on: tl.tensor,
     part_length: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
@@ -48,7 +49,7 @@ def masked_input_kernel(
     tiles_n, tiles_r = tl.cdiv(N, BLOCK_N), tl.cdiv(R, BLOCK_R)
     first_n, first_r, part = pid % tiles_n * BLOCK_N, pid // tiles_n % tiles_r * BLOCK_R, pid // tiles_n // tiles_r
     offs_n = first_n + tl.arange(0, BLOCK_N)
-    mask = (tl.load(key_ptr), threshold, runs)
+    mask = (read_key(key_ptr, key_value), threshold, runs)
 
     acc = zero_sums(BLOCK_R, BLOCK_N, b_ptr.dtype.element_ty)
     sums = zero_sums(BLOCK_M, BLOCK_C, b_ptr.dtype.element_ty)
@@ -93,6 +94,7 @@ def masked_output_kernel(
     stride_an: tl.tensor,
     stride_bn: tl.tensor,
     stride_bc: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
@@ -124,7 +126,7 @@ def masked_output_kernel(
     acc = activate_output(acc.to(tl.float32), saved_ptr, offs, inside, ACTIVATION, BACKWARD) * unpack_scale(
         scale_bits, tl.float32
     )
-    mask = (tl.load(key_ptr), threshold, runs)
+    mask = (read_key(key_ptr, key_value), threshold, runs)
     store_dropped(acc, s_ptr, residual_ptr, offs, inside, mask, offs_m * C + first_c, 1, GROUPING)
 
 
@@ -140,6 +142,7 @@ def both_gradients_kernel(
     C: tl.tensor,
     N: tl.tensor,
     part_length: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
@@ -159,7 +162,7 @@ def both_gradients_kernel(
     first_c, part = pid % tiles_c * BLOCK_C, pid // tiles_c
     offs_c, offs_n = first_c + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_N).to(OFFSET)
     weight = tl.load(weight_ptr + offs_n[:, None] * C + offs_c[None, :], (offs_n < N)[:, None] & (offs_c < C), 0)
-    mask, scale = (tl.load(key_ptr), threshold, runs), unpack_scale(scale_bits, tl.float32)
+    mask, scale = (read_key(key_ptr, key_value), threshold, runs), unpack_scale(scale_bits, tl.float32)
 
     acc = zero_sums(BLOCK_C, BLOCK_N, weight.dtype)
     for step in range(tl.cdiv(tl.minimum(part_length, M - part * part_length), BLOCK_M)):

@@ -1,6 +1,6 @@
 """The mask as Triton device functions. docs/mask.md is the specification.
 
-A `mask` argument is (key, threshold, runs), with the runs of `_spec.mask_runs`, or none for an elementwise mask.
+A `mask` argument is (key, threshold, runs), with the runs of `drop.mask_runs`, or none for an elementwise mask.
 """
 
 import triton
@@ -27,6 +27,12 @@ def philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor, k0: tl.te
         k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
         k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
     return c0, c1, c2, c3
+
+
+@triton.jit
+def read_key(key_ptr: tl.tensor, key_value: tl.tensor) -> tl.tensor:
+    """A key that the host knows is not negative and comes by value. Any other is read from memory."""
+    return tl.load(key_ptr, key_value < 0, key_value.to(tl.int64))
 
 
 @triton.jit

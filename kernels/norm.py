@@ -10,11 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop._spec import Drop
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import kernel, mask_arguments, offset_type, unpack_scale
-from fastdrop.kernels.mask import drop_tile
+from fastdrop.kernels.mask import drop_tile, read_key
+from fastdrop.kernels.sums import add_terms
 from fastdrop.kernels.tile import store_dropped
+from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.op import Operands
+from fastdrop.runtime.recorder import empty
 
 
 @triton.jit
@@ -36,6 +39,7 @@ def norm_kernel(
     C: tl.tensor,
     inner: tl.tensor,
     eps: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     GROUPING: tl.constexpr,
@@ -46,7 +50,7 @@ def norm_kernel(
     """Also writes the total that it normalises, and each row's mean and reciprocal deviation."""
     offs_m, offs_c = tl.program_id(0).to(OFFSET) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_C)[None, :]
     offs, inside = offs_m[:, None] * C + offs_c, (offs_m < M)[:, None] & (offs_c < C)
-    mask = (tl.load(key_ptr), threshold, ())
+    mask = (read_key(key_ptr, key_value), threshold, ())
     starts = _starts_in_x(offs_m, M, C, inner)
     x, residual = tl.load(x_ptr + starts[:, None] + offs_c, inside, 0), tl.load(residual_ptr + offs, inside, 0)
     total = drop_tile(x, mask, starts, 1, GROUPING).to(tl.float32) * unpack_scale(scale_bits, tl.float32)
@@ -79,6 +83,7 @@ def norm_backward_kernel(
     M: tl.tensor,
     C: tl.tensor,
     inner: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     GROUPING: tl.constexpr,
@@ -86,9 +91,12 @@ def norm_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """sums[program] holds the weight's and the bias's gradient from that program's rows, so no atomic is needed."""
+    """sums[program] holds the weight's and the bias's gradient from that program's rows, so no atomic is needed.
+
+    A row is read whole before it is written, so a gradient may lie over an operand whose rows are in the same order.
+    """
     pid, offs_c = tl.program_id(0).to(OFFSET), tl.arange(0, BLOCK_C)[None, :]
-    mask, scale = (tl.load(key_ptr), threshold, ()), unpack_scale(scale_bits, tl.float32)
+    mask, scale = (read_key(key_ptr, key_value), threshold, ()), unpack_scale(scale_bits, tl.float32)
     weight = 1.0
     if weight_ptr is not None:
         weight = tl.load(weight_ptr + offs_c, offs_c < C, 0).to(tl.float32)
@@ -104,11 +112,14 @@ def norm_backward_kernel(
         for_bias += grad
         grad *= weight
         grad = (grad - (tl.sum(grad, 1)[:, None] + normal * tl.sum(grad * normal, 1)[:, None]) / C) * rstd
-        tl.store(grad_total_ptr + offs, grad, inside)
-        starts = _starts_in_x(offs_m, M, C, inner)
-        store_dropped(grad * scale, grad_x_ptr, None, starts[:, None] + offs_c, inside, mask, starts, 1, GROUPING)
-    tl.store(sums_ptr + 2 * pid * C + offs_c, tl.sum(for_weight, 0)[None, :], offs_c < C)
-    tl.store(sums_ptr + (2 * pid + 1) * C + offs_c, tl.sum(for_bias, 0)[None, :], offs_c < C)
+        if grad_total_ptr is not None:
+            tl.store(grad_total_ptr + offs, grad, inside)
+        if grad_x_ptr is not None:
+            starts = _starts_in_x(offs_m, M, C, inner)
+            store_dropped(grad * scale, grad_x_ptr, None, starts[:, None] + offs_c, inside, mask, starts, 1, GROUPING)
+    if sums_ptr is not None:
+        tl.store(sums_ptr + 2 * pid * C + offs_c, tl.sum(for_weight, 0)[None, :], offs_c < C)
+        tl.store(sums_ptr + (2 * pid + 1) * C + offs_c, tl.sum(for_bias, 0)[None, :], offs_c < C)
 
 
 def _arguments(drop: Drop, x: Tensor, moments: Tensor) -> dict[str, Any]:
@@ -119,8 +130,8 @@ def _arguments(drop: Drop, x: Tensor, moments: Tensor) -> dict[str, Any]:
     return {
         "M": rows,
         "C": width,
-        "inner": 1 if x.is_contiguous() else x.shape[1],
-        **{name: mask[name] for name in ("threshold", "scale_bits", "GROUPING")},
+        "inner": x.shape[1] if drop.order == (1, 0, 2) else 1,
+        **{name: mask[name] for name in ("key_value", "threshold", "scale_bits", "GROUPING")},
         "OFFSET": offset_type(x.numel()),
         "BLOCK_M": max(1, 1024 // block),
         "BLOCK_C": block,
@@ -128,37 +139,20 @@ def _arguments(drop: Drop, x: Tensor, moments: Tensor) -> dict[str, Any]:
     }
 
 
-def add_norm(
-    drop: Drop,
-    key: Tensor,
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    out: Tensor,
-    total: Tensor,
-    moments: Tensor,
-) -> None:
-    named = _arguments(drop, x, moments)
-    pointers = x, residual, weight, bias, out, total, moments, key
-    launch.launch(norm_kernel, tuning.cdiv(named["M"], named["BLOCK_M"]), *pointers, eps=float(eps), **named)
+def add_norm(drop: Drop, key: Tensor, operands: Operands, eps: float, results: Operands) -> None:
+    """From x, the residual, the weight and the bias to the output, the total and the moments."""
+    named = _arguments(drop, operands[0], results[2])
+    launch.launch(norm_kernel, tuning.cdiv(named["M"], named["BLOCK_M"]), *operands, *results, key, eps=eps, **named)
 
 
-def add_norm_backward(
-    drop: Drop,
-    key: Tensor,
-    grad: Tensor,
-    total: Tensor,
-    moments: Tensor,
-    weight: Tensor | None,
-    grad_x: Tensor,
-    grad_total: Tensor,
-    sums: Tensor,
-) -> None:
-    named = _arguments(drop, grad_x, moments)
-    resident = tuning.chip(total.device).multiprocessors * (8192 // max(1024, named["BLOCK_C"]))
-    programs = min(resident, tuning.cdiv(named["M"], named["BLOCK_M"]))
-    parts = sums.new_empty((programs, *sums.shape))
-    launch.launch(norm_backward_kernel, programs, grad, total, moments, weight, grad_x, grad_total, parts, key, **named)
-    torch.sum(parts, 0, out=sums)
+def add_norm_backward(drop: Drop, key: Tensor, operands: Operands, results: Operands) -> None:
+    """From the gradient, the total, the moments and the weight to the gradients of forward's operands."""
+    grad, named = operands[0], _arguments(drop, operands[1], operands[2])
+    resident = tuning.chip(grad.device).multiprocessors * (8192 // max(1024, named["BLOCK_C"]))
+    programs, terms = min(resident, tuning.cdiv(named["M"], named["BLOCK_M"])), None
+    if results[2] is not None or results[3] is not None:
+        programs = min(programs, tuning.cdiv(named["M"], 10))  # so the terms take less memory than torch's mask
+        terms = empty(grad, (programs, 2 * named["C"]), torch.float32)
+    launch.launch(norm_backward_kernel, programs, *operands, *results[:2], terms, key, **named)
+    if terms is not None:
+        add_terms(terms, named["C"], *results[2:], tall=True)

@@ -1,4 +1,4 @@
-"""Products that skip dropped channels on a GPU.
+"""Layers that skip dropped channels on a GPU.
 
 Each group's kept channels are packed to the front, in the input and in a copy of the weight, and the convolution
 kernels stop at the group's count. The count never leaves the device and no shape depends on it.
@@ -10,13 +10,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop._products import Linear, Product
-from fastdrop._spec import Drop, threshold
+from fastdrop.backends.library import Layer, Linear
 from fastdrop.kernels import conv, launch
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import extent, kernel, offset_type
 from fastdrop.kernels.mask import keep_at
 from fastdrop.kernels.tuning import cdiv
+from fastdrop.runtime.drop import Drop, threshold
+from fastdrop.runtime.op import Operand, Operands
 
 WIDEST_TILE = 256  # a packed tensor is padded with zeros to a multiple of it
 
@@ -130,10 +131,10 @@ def _gather(
     return result
 
 
-def _images(drop: Drop, product: Product, tensor: Tensor) -> Tensor:
+def _images(drop: Drop, layer: Layer, tensor: Tensor) -> Tensor:
     """[groups, channels, *pixels]. A Linear is a 1-D convolution with one tap."""
-    grouped = product.grouped(tensor, drop.shared_dims)
-    return grouped.transpose(1, 2) if isinstance(product, Linear) else grouped
+    grouped = layer.grouped(tensor, drop.shared_dims)
+    return grouped.transpose(1, 2) if isinstance(layer, Linear) else grouped
 
 
 def _filter(weight: Tensor) -> Tensor:
@@ -161,35 +162,35 @@ def _packed_weights(weight: Tensor, kept: _Kept) -> tuple[Tensor, Tensor]:
     return kept.counts, packed
 
 
-def dropout_product(
-    drop: Drop, product: Product, key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
+def dropout_layer(
+    drop: Drop, layer: Layer, key: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
 ) -> None:
-    x, out, weight = _images(drop, product, x), _images(drop, product, out), _filter(weight)
+    x, out, weight = _images(drop, layer, x), _images(drop, layer, out), _filter(weight)
     kept = _kept(drop, key, *x.shape[:2])
     packed = _packed_input(drop, x, kept, weight.dtype)
     conv.convolve(
-        _scale_only(drop), product, key, packed, weight, out, None, bias=bias, kept=_packed_weights(weight, kept)
+        _scale_only(drop), layer, key, packed, weight, out, dropped=None, bias=bias, kept=_packed_weights(weight, kept)
     )
 
 
-def dropout_product_grad_input(
-    drop: Drop, product: Product, key: Tensor, grad: Tensor, weight: Tensor, x: Tensor | None, grad_x: Tensor
+def _grad_input(
+    drop: Drop, layer: Layer, key: Tensor, grad: Tensor, weight: Tensor, x: Tensor | None, grad_x: Tensor
 ) -> None:
-    grad, grad_x, weight = _images(drop, product, grad), _images(drop, product, grad_x), _filter(weight)
+    grad, grad_x, weight = _images(drop, layer, grad), _images(drop, layer, grad_x), _filter(weight)
     kept, packed = _kept(drop, key, *grad_x.shape[:2]), _channels_last(grad_x, grad_x.dtype)
     weights = _packed_weights(weight, kept)
-    conv.convolve(_scale_only(drop), product, key, grad, weight, packed, None, backward=True, kept=weights)
-    saved = None if x is None else _images(drop, product, x)
+    conv.convolve(_scale_only(drop), layer, key, grad, weight, packed, dropped=None, backward=True, kept=weights)
+    saved = None if x is None else _images(drop, layer, x)
     _gather(_pixels(packed), _pixels(grad_x), kept.slots, drop.activation, saved=saved)
 
 
-def dropout_product_grad_weight(
-    drop: Drop, product: Product, key: Tensor, grad: Tensor, x: Tensor, grad_weight: Tensor
-) -> None:
-    grad, x, grad_weight = _images(drop, product, grad), _images(drop, product, x), _filter(grad_weight)
+def _grad_weight(drop: Drop, layer: Layer, key: Tensor, grad: Tensor, x: Tensor, grad_weight: Tensor) -> None:
+    grad, x, grad_weight = _images(drop, layer, grad), _images(drop, layer, x), _filter(grad_weight)
     kept = _kept(drop, key, *x.shape[:2])
     packed = _packed_input(drop, x, kept, grad_weight.dtype)
-    parts, _ = conv.weight_parts(_scale_only(drop), product, key, packed, grad, grad_weight, None, counts=kept.counts)
+    parts, _ = conv.weight_parts(
+        _scale_only(drop), layer, key, packed, grad, grad_weight, dropped=None, counts=kept.counts
+    )
     total = conv.taps_first(grad_weight)
     _gather(parts.flatten(0, 1).flatten(1, 2), total.flatten(1, 2), kept.slots)
     if total.data_ptr() != grad_weight.data_ptr():
@@ -197,5 +198,15 @@ def dropout_product_grad_weight(
 
 
 def _scale_only(drop: Drop) -> Drop:
-    """What is left to the products once packing has applied the mask and the activation."""
+    """What is left to the convolution once packing has applied the mask and the activation."""
     return drop._replace(activation=None, shared_dims=())
+
+
+def dropout_layer_backward(
+    drop: Drop, layer: Layer, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
+) -> None:
+    grad, x, weight = operands
+    if grad_x is not None:
+        _grad_input(drop, layer, key, grad, weight, None if drop.activation is None else x, grad_x)
+    if grad_weight is not None:
+        _grad_weight(drop, layer, key, grad, x, grad_weight)

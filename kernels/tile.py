@@ -20,7 +20,7 @@ def load_activated(
     ACTIVATION: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """A product's input. It is BACKWARD if there is a saved tensor; with no activation the two are one."""
+    """A matmul's input. It is BACKWARD if there is a saved tensor; with no activation the two are one."""
     value = tl.load(value_ptr + offs, inside, 0)
     if saved_ptr is not None:
         _, value = activate(tl.load(saved_ptr + offs, inside, 0).to(tl.float32), value.to(tl.float32), ACTIVATION)
@@ -38,7 +38,7 @@ def activate_output(
     ACTIVATION: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> tl.tensor:
-    """A product's output. FORWARD writes the saved tensor, if there is one, and BACKWARD reads it."""
+    """A matmul's output. FORWARD writes the saved tensor, if there is one, and BACKWARD reads it."""
     if saved_ptr is not None:
         if BACKWARD:
             _, acc = activate(tl.load(saved_ptr + offs, inside).to(tl.float32), acc, ACTIVATION)

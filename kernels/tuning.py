@@ -1,4 +1,4 @@
-"""The tile shapes that the product kernels may use, and the choice among them."""
+"""The tile shapes that the GEMM and convolution kernels may use, and the choice among them."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -8,7 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
+from fastdrop.backends.library import NARROW
 from fastdrop.kernels.mask import SCATTERED
+from fastdrop.runtime.private import keep_gpu_busy
+from fastdrop.runtime.recorder import rehearsal
 
 _SCATTERED = SCATTERED.value
 Result = TypeVar("Result")
@@ -21,7 +24,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 class Tile(NamedTuple):
-    """A [rows, columns] tile of the dropped tensor, and the extent of the product's third dimension."""
+    """A [rows, columns] tile of the dropped tensor, and the extent of the matmul's third dimension."""
 
     rows: int
     columns: int
@@ -36,7 +39,7 @@ class Tile(NamedTuple):
 
 
 # By where the mask is; "transposed" is a weight gradient, and "window" a convolution's own variant.
-# A tile's `other` is cut to the product's third dimension.
+# A tile's `other` is cut to the matmul's third dimension.
 _NARROW = {
     "input": (Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 64, 64, 8, 4, 2)),
     "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 3)),
@@ -71,23 +74,23 @@ def chip(device: torch.device) -> Chip:
 
 def _shared_bytes(role: str, tile: Tile, has_saved: bool) -> int:
     """At most: each stage's 16-bit operands, and a masked one again on its way to the tensor cores."""
-    site = tile.rows * tile.columns
+    masked = tile.rows * tile.columns
     if role in ("output", "window", "unmasked"):
         return 2 * tile.stages * tile.other * (tile.rows + tile.columns)
     if role == "both":
-        return 2 * (tile.stages * (site + tile.rows * tile.other) + 2 * site + tile.other * tile.columns)
+        return 2 * (tile.stages * (masked + tile.rows * tile.other) + 2 * masked + tile.other * tile.columns)
     partner = tile.other * (tile.columns if role == "input" else tile.rows)
-    return 2 * (tile.stages * (site * (1 + has_saved) + partner) + site)
+    return 2 * (tile.stages * (masked * (1 + has_saved) + partner) + masked)
 
 
 @cache
 def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip) -> tuple[Tile, ...]:
-    """The candidates, best guess first. `other` is the product's third dimension."""
+    """The candidates, best guess first. `other` is the matmul's third dimension."""
     width = max(16, triton.next_power_of_2(other))
     if slow:  # with a Philox call or a row of multiplies unrolled for each element, a large tile takes ages to compile
         rows = 16 if role.endswith("transposed") else 32  # a shorter fp32 chain rounds less
         return (Tile(rows, 32, width if role == "both" else min(width, 32), 4, 2),)
-    table = _NARROW if width <= 64 and role in _NARROW else _WIDE
+    table = _NARROW if width <= NARROW and role in _NARROW else _WIDE
     candidates = (tile._replace(other=min(tile.other, width)) for tile in table[role])
     return tuple(tile for tile in candidates if _shared_bytes(role, tile, has_saved) <= chip.shared_bytes)
 
@@ -109,22 +112,22 @@ def tuned(
     candidates = tiles(role, other, slow, saved is not None, chip(first.device))
     # A timing holds for any p, and for any number of rows within a factor of two.
     case = candidates, role, rows.bit_length(), columns, other, constants["ACTIVATION"], constants.get("TAPS_W")
-    return fastest(case, candidates, run, first.device)
+    return fastest(case, candidates, run, first)
 
 
 _best: dict[Hashable, Tile] = {}
 
 
-def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], device: torch.device) -> Result:
+def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], like: Tensor) -> Result:
     """Times the candidates once for each case. `run` must not change its inputs."""
     # Timing waits for the GPU, which a capture forbids, and its outcome sets the order of the sums.
-    if len(candidates) == 1 or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+    if len(candidates) == 1 or not like.is_cuda or torch.are_deterministic_algorithms_enabled():
         return run(candidates[0])
     if (tile := _best.get(case)) is None:
         if torch.cuda.is_current_stream_capturing():
             return run(candidates[0])
-        with torch.cuda.device(device):
-            tile = _best[case] = min(candidates, key=lambda tile: _microseconds(lambda: run(tile)))
+        with torch.cuda.device(like.device):
+            tile = _best[case] = min(candidates, key=lambda tile: _microseconds(rehearsal(like, lambda: run(tile))))
     return run(tile)
 
 
@@ -132,7 +135,7 @@ def _microseconds(call: Callable[[], object]) -> float:
     """The GPU is kept busy while the calls are queued, or this would time the host."""
     call()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(5_000_000)
+    keep_gpu_busy(5_000_000)
     start.record()
     for _ in range(4):
         call()

@@ -1,7 +1,7 @@
 """Implicit-GEMM 2-D convolution kernels. `conv.py` launches them.
 
 An image is passed as (sizes, strides) = ((C, H, W), (N, C, H, W)), and `geometry` as (stride, padding, dilation) for
-each axis. SITE names the tensor that dropout applies to, or is None. That tensor is dense, so an element's offset in
+each axis. DROPPED names the tensor that dropout applies to, or is None. That tensor is dense, so an element's offset in
 it gives its decision, whichever window reads it.
 
 A group is a run of M output pixels. With `count_ptr`, group g has its own weights and only its first count[g] input
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fastdrop.kernels.launch import kernel, unpack_scale
-from fastdrop.kernels.mask import drop_tile
+from fastdrop.kernels.mask import drop_tile, read_key
 from fastdrop.kernels.tile import activate_output, dot, load_activated, store_dropped, zero_sums
 
 
@@ -80,12 +80,13 @@ def conv_kernel(
     result: tl.tuple,
     weight_strides: tl.tuple,
     geometry: tl.tuple,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SITE: tl.constexpr,
+    DROPPED: tl.constexpr,
     BACKWARD: tl.constexpr,
     TAPS_H: tl.constexpr,
     TAPS_W: tl.constexpr,
@@ -99,8 +100,8 @@ def conv_kernel(
 
     `weight_strides` are by (group, result channel, source channel, tap), and taps lie in row-major order.
     """
-    BLOCK_S: tl.constexpr = BLOCK_C if SITE == "source" else BLOCK_N
-    BLOCK_R: tl.constexpr = BLOCK_N if SITE == "source" else BLOCK_C
+    BLOCK_S: tl.constexpr = BLOCK_C if DROPPED == "source" else BLOCK_N
+    BLOCK_R: tl.constexpr = BLOCK_N if DROPPED == "source" else BLOCK_C
     pid = tl.program_id(0).to(OFFSET)
     tiles_r, tiles_m = tl.cdiv(result[0][0], BLOCK_R), tl.cdiv(M, BLOCK_M)
     first_r, group = pid % tiles_r * BLOCK_R, pid // tiles_r // tiles_m
@@ -115,7 +116,7 @@ def conv_kernel(
     offs_m, offs_r = pid // tiles_r % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), first_r + tl.arange(0, BLOCK_R)
     in_m, in_r = offs_m < M, offs_r < result[0][0]
     n, h, w = _pixel(group * M + offs_m, result)
-    mask = (tl.load(key_ptr), threshold, runs)
+    mask = (read_key(key_ptr, key_value), threshold, runs)
     dtype: tl.constexpr = weight_ptr.dtype.element_ty
     weight_ptr += group * weight_strides[0] + offs_r[None, :] * weight_strides[1]
 
@@ -127,20 +128,20 @@ def conv_kernel(
         rows, exists = _offset(n, source_h, source_w, source), in_m & in_h & in_w
         a = _load_channels(
             source_ptr, saved_ptr, source, rows, exists, first_s, mask, dtype,
-            SITE == "source", ACTIVATION, GROUPING, BLOCK_S,
+            DROPPED == "source", ACTIVATION, GROUPING, BLOCK_S,
         )  # fmt: skip
         offs_s = first_s + tl.arange(0, BLOCK_S)[:, None]
         offs = offs_s * weight_strides[2] + tap * weight_strides[3]
         acc = dot(a, tl.load(weight_ptr + offs, (offs_s < source[0][0]) & in_r[None, :], 0), acc, TF32)
 
     scale = unpack_scale(scale_bits, tl.float32)
-    if SITE != "result":
+    if DROPPED != "result":
         acc *= scale
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + offs_r, in_r).to(tl.float32)[None, :]
     rows, step_r = _offset(n, h, w, result), result[1][1]
     offs, inside = rows[:, None] + offs_r[None, :] * step_r, in_m[:, None] & in_r[None, :]
-    if SITE == "result":
+    if DROPPED == "result":
         acc = activate_output(acc.to(tl.float32), saved_ptr, offs, inside, ACTIVATION, BACKWARD) * scale
         store_dropped(acc, result_ptr, None, offs, inside, mask, rows + first_r * step_r, step_r, GROUPING)
     else:
@@ -161,12 +162,13 @@ def conv_weight_kernel(
     grad: tl.tuple,
     geometry: tl.tuple,
     part_length: tl.tensor,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SITE: tl.constexpr,
+    DROPPED: tl.constexpr,
     DTYPE: tl.constexpr,
     TAPS_H: tl.constexpr,
     TAPS_W: tl.constexpr,
@@ -177,8 +179,8 @@ def conv_weight_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """out[group, part, K, tap, C] is the weight's gradient from one part of a group, and sums[part, K] the bias's."""
-    BLOCK_X: tl.constexpr = BLOCK_N if SITE == "grad" else BLOCK_C
-    BLOCK_G: tl.constexpr = BLOCK_C if SITE == "grad" else BLOCK_N
+    BLOCK_X: tl.constexpr = BLOCK_N if DROPPED == "grad" else BLOCK_C
+    BLOCK_G: tl.constexpr = BLOCK_C if DROPPED == "grad" else BLOCK_N
     TAPS: tl.constexpr = TAPS_H * TAPS_W
     C, K = x[0][0], grad[0][0]
     pid = tl.program_id(0).to(OFFSET)
@@ -189,7 +191,7 @@ def conv_weight_kernel(
     if count_ptr is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if first_x >= tl.load(count_ptr + group):
             return
-    mask = (tl.load(key_ptr), threshold, runs)
+    mask = (read_key(key_ptr, key_value), threshold, runs)
     length = tl.minimum(part_length, M - first_m)
     n, h, w = _pixel(group * M + first_m + tl.arange(0, BLOCK_M), grad)
     step_n, step_h, step_w = _pixel(tl.cast(BLOCK_M, OFFSET), grad)
@@ -202,11 +204,11 @@ def conv_weight_kernel(
         x_w, in_w = _reach(w, tap % TAPS_W, x[0][2], geometry[1], False)
         a = _load_channels(
             grad_ptr, saved_ptr, grad, _offset(n, h, w, grad), in_m, first_g, mask, DTYPE,
-            SITE == "grad", ACTIVATION, GROUPING, BLOCK_G,
+            DROPPED == "grad", ACTIVATION, GROUPING, BLOCK_G,
         )  # fmt: skip
         b = _load_channels(
             x_ptr, None, x, _offset(n, x_h, x_w, x), in_m & in_h & in_w, first_x, mask, DTYPE,
-            SITE == "x", ACTIVATION, GROUPING, BLOCK_X,
+            DROPPED == "x", ACTIVATION, GROUPING, BLOCK_X,
         )  # fmt: skip
         if sums_ptr is not None:
             sums += a.to(sums.dtype)

@@ -82,20 +82,51 @@ FD_INLINE void gather(const Broadcast& broadcast, uint64_t offset, uint64_t coun
   }
 }
 
-// One thread's view of a plan's mask.
+// Lays out a mask or a bias for one chunk after another.
+template <class T>
+class Gatherer {
+ public:
+  explicit Gatherer(const Broadcast& broadcast) : broadcast_(broadcast) {}
+
+  // The values for `count` <= kChunk elements from `offset`. They last until the next call.
+  template <class Source>
+  FD_INLINE const T* at(uint64_t offset, uint64_t count, Source source) {
+    const Divisor& row = broadcast_.runs[0].size;
+    if (broadcast_.consecutive() && row.value <= kChunk) {
+      // A short row, such as a pixel's channels, repeats up to the next run. It is laid out once for that stretch.
+      const Divisor& stretch = broadcast_.runs[1].stride;
+      const uint64_t index = broadcast_.count > 1 ? stretch.quotient(offset) : 0;
+      const bool repeats = broadcast_.count == 1 || (stretch.value > 4 * kChunk && stretch.quotient(offset + count - 1) == index);
+      if (repeats) {
+        if (index + 1 != laid_out_) gather(broadcast_, index * stretch.value, kChunk + row.value, values_, source);
+        laid_out_ = index + 1;
+        return values_ + (offset - row.quotient(offset) * row.value);
+      }
+    }
+    laid_out_ = 0;
+    gather(broadcast_, offset, count, values_, source);
+    return values_;
+  }
+
+ private:
+  const Broadcast& broadcast_;
+  uint64_t laid_out_ = 0;  // the stretch that values_ holds, counted from 1
+  alignas(64) T values_[2 * kChunk + kLanes<T>];
+};
+
+// One thread's view of a job's mask.
 class Mask {
  public:
-  Mask(const Plan& plan, int64_t key, uint64_t origin) : plan_(plan), key_(split_key(key)), origin_(origin) {}
+  Mask(const Settings& settings, int64_t key) : settings_(settings), key_(split_key(key)), gatherer_(settings.mask) {}
 
   // The flags of `count` <= kChunk elements from `offset`. They last until the next call.
   FD_INLINE const int16_t* flags(uint64_t offset, uint64_t count) {
-    if (plan_.elementwise() && offset % kChunk == 0) return window(offset);
-    gather(plan_.mask, offset, count, gathered_, [&](uint64_t position, uint64_t& length) {
+    if (settings_.elementwise() && offset % kChunk == 0) return window(offset);
+    return gatherer_.at(offset, count, [&](uint64_t position, uint64_t& length) {
       const uint64_t skip = position % kChunk;
       length = smaller(length, kChunk - skip);
       return window(position - skip) + skip;
     });
-    return gathered_;
   }
 
  private:
@@ -103,19 +134,18 @@ class Mask {
   static constexpr int kWindows = 16;
 
   __attribute__((noinline)) const int16_t* window(uint64_t first) {
-    const int slot = plan_.elementwise() ? 0 : first / kChunk % kWindows;
+    const int slot = settings_.elementwise() ? 0 : first / kChunk % kWindows;
     int16_t* flags = windows_ + slot * kChunk;
-    if (ends_[slot] != first + kChunk) draw_chunk(key_, plan_.threshold, origin_ + first, flags);
+    if (ends_[slot] != first + kChunk) draw_chunk(key_, settings_.threshold, settings_.first + first, flags);
     ends_[slot] = first + kChunk;
     return flags;
   }
 
-  const Plan& plan_;
+  const Settings& settings_;
   const Key key_;
-  const uint64_t origin_;
+  Gatherer<int16_t> gatherer_;
   uint64_t ends_[kWindows] = {};
   alignas(64) int16_t windows_[kWindows * kChunk + kLanes<int16_t>];
-  alignas(64) int16_t gathered_[kChunk + kLanes<int16_t>];
 };
 
 }  // namespace

@@ -5,22 +5,6 @@
 
 namespace fastdrop::cuda {
 
-struct ScalarWords {
-  using Type = uint32_t;
-  static FD_INLINE uint64_t multiply(uint32_t a, uint32_t b) {
-#ifdef __CUDA_ARCH__
-    // From C++, nvcc makes a 64-bit multiply, whose unused half costs an addition.
-    uint64_t product;
-    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-    return product;
-#else
-    return uint64_t(a) * b;
-#endif
-  }
-  static FD_INLINE uint32_t low(uint64_t product) { return uint32_t(product); }
-  static FD_INLINE uint32_t high(uint64_t product) { return uint32_t(product >> 32); }
-};
-
 // The upper halves of two words, side by side.
 FD_INLINE uint32_t upper_halves(uint32_t low, uint32_t high) {
 #ifdef __CUDA_ARCH__
@@ -91,16 +75,16 @@ struct Decisions {
 };
 
 // The group at `offset`, under any mask.
-FD_INLINE Dropped any_group(const Plan& plan, Key key, uint64_t offset) {
+FD_INLINE Dropped any_group(const Settings& settings, Key key, uint64_t offset) {
   uint32_t bits = 0;
   for (int done = 0; done < kBlock;) {
-    const Span span = plan.mask.at(offset + done);
-    const Decisions decisions(span.position / kBlock, key, plan.threshold);
+    const Span span = settings.mask.at(offset + done);
+    const Decisions decisions(span.position / kBlock, key, settings.threshold);
     const int lane = span.position % kBlock;
     int length = span.length < kBlock ? int(span.length) : kBlock;
-    if (plan.mask.consecutive() && length == kBlock && lane + done == 0) return decisions.dropped();
+    if (settings.mask.consecutive() && length == kBlock && lane + done == 0) return decisions.dropped();
     uint32_t drawn = decisions.kept_bits() >> lane;
-    if (!plan.mask.consecutive()) {
+    if (!settings.mask.consecutive()) {
       drawn = drawn & 1 ? ~0u : 0;
     } else if (length > kBlock - lane) {
       length = kBlock - lane;
@@ -113,25 +97,25 @@ FD_INLINE Dropped any_group(const Plan& plan, Key key, uint64_t offset) {
 
 // Whether the mask has one decision for each of a series of planes, as Dropout2d has on a contiguous tensor, and
 // the planes are long enough for `elements` neighbours to touch no more than four Philox blocks.
-FD_INLINE bool has_planes(const Plan& plan, uint32_t elements) {
-  const Broadcast::Run& run = plan.mask.runs[0];
-  return plan.mask.narrow && run.stride.value * run.size.value == plan.size && run.stride.value * 24 >= elements;
+FD_INLINE bool has_planes(const Settings& settings, uint32_t elements) {
+  const Broadcast::Run& run = settings.mask.runs[0];
+  return settings.mask.narrow && run.stride.value * run.size.value == settings.size && run.stride.value * 24 >= elements;
 }
 
 // The kCount groups of one thread, kWarp groups apart. `warp_first` is the offset of its warp's first.
 template <int kCount>
-FD_INLINE void draw_groups(const Plan& plan, Key key, uint64_t warp_first, int lane, Dropped (&dropped)[kCount]) {
+FD_INLINE void draw_groups(const Settings& settings, Key key, uint64_t warp_first, int lane, Dropped (&dropped)[kCount]) {
   constexpr uint32_t kStep = kWarp * kBlock;
   const uint64_t first = warp_first + lane * kBlock;
-  if (plan.elementwise()) {
+  if (settings.elementwise()) {
     FD_UNROLL
-    for (int g = 0; g < kCount; ++g) dropped[g] = Decisions(first / kBlock + g * kWarp, key, plan.threshold).dropped();
-  } else if (has_planes(plan, kCount * kStep)) {
+    for (int g = 0; g < kCount; ++g) dropped[g] = Decisions(first / kBlock + g * kWarp, key, settings.threshold).dropped();
+  } else if (has_planes(settings, kCount * kStep)) {
     // The whole warp draws the same blocks, so no lane waits for another that straddles two planes.
-    const Divisor& plane = plan.mask.runs[0].stride;
+    const Divisor& plane = settings.mask.runs[0].stride;
     const uint32_t first_block = plane.quotient(uint32_t(warp_first)) / kBlock;
     uint32_t block = plane.quotient(uint32_t(warp_first) + kCount * kStep - 1) / kBlock + 1, bits = 0;
-    while (block-- > first_block) bits = bits << kBlock | Decisions(block, key, plan.threshold).kept_bits();
+    while (block-- > first_block) bits = bits << kBlock | Decisions(block, key, settings.threshold).kept_bits();
     FD_UNROLL
     for (int g = 0; g < kCount; ++g) {
       const uint32_t offset = uint32_t(first) + g * kStep, position = plane.quotient(offset);
@@ -141,7 +125,7 @@ FD_INLINE void draw_groups(const Plan& plan, Key key, uint64_t warp_first, int l
     }
   } else {
     FD_UNROLL
-    for (int g = 0; g < kCount; ++g) dropped[g] = any_group(plan, key, first + g * kStep);
+    for (int g = 0; g < kCount; ++g) dropped[g] = any_group(settings, key, first + g * kStep);
   }
 }
 

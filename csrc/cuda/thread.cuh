@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <tuple>
 
 #include "../activation.h"
 #include "mask.cuh"
@@ -39,7 +40,7 @@ struct Math {
 template <class In>
 FD_INLINE void add_bias(const Job& job, uint64_t offset, bool aligned, Accumulator<In> (&values)[kBlock]) {
   using T = Accumulator<In>;
-  const Broadcast& layout = job.plan.bias;
+  const Broadcast& layout = job.settings.bias;
   const In* bias = static_cast<const In*>(job.bias);
   Span span = layout.at(offset);
   if (span.length >= kBlock && !layout.consecutive()) {
@@ -69,8 +70,8 @@ struct PlainThread {
   static constexpr int kGroups = sizeof(In) + sizeof(Out) > 4 ? 2 : 4;
   static constexpr uint32_t kTile = kThreads * kGroups * kBlock;
 
-  static FD_INLINE void run(const Job& job, bool, uint32_t block, int thread) {
-    const uint32_t first = block * kThreads * kGroups + thread, end = uint32_t(job.plan.size / kBlock);
+  static FD_INLINE void run(const Job& job, uint32_t block, int thread) {
+    const uint32_t first = block * kThreads * kGroups + thread, end = uint32_t(job.settings.size / kBlock);
     Group<Out>* outs = static_cast<Group<Out>*>(job.out) + first;
     Group<In> loaded[kGroups];
     FD_UNROLL
@@ -79,12 +80,12 @@ struct PlainThread {
       const uint32_t index = first + g * kThreads;
       copy(loaded[g], static_cast<const Group<In>*>(job.x)[index < end ? index : end - 1]);
     }
-    const Key key = split_key(*job.key);
-    const T scale = T(job.plan.scale);
+    const Key key = split_key(job.key.read());
+    const T scale = T(job.settings.scale);
     Group<Out> results[kGroups];
     FD_UNROLL
     for (int g = 0; g < kGroups; ++g) {
-      const Decisions decisions(first + g * kThreads, key, job.plan.threshold);
+      const Decisions decisions(first + g * kThreads, key, job.settings.threshold);
       T values[kBlock];
       FD_UNROLL
       for (int i = 0; i < kBlock; ++i) values[i] = loaded[g][i] * scale;
@@ -104,33 +105,33 @@ struct GeneralThread {
   static constexpr uint32_t kStep = kWarp * kBlock;  // between a thread's groups
   static constexpr uint32_t kTile = kThreads * kGroups * kBlock;
 
-  static FD_INLINE void run(const Job& job, bool aligned, uint64_t block, int thread) {
+  static FD_INLINE void run(const Job& job, uint64_t block, int thread) {
     const uint64_t warp_first = block * kTile + thread / kWarp * kGroups * kStep, first = warp_first + thread % kWarp * kBlock;
-    const Key key = split_key(*job.key);
-    if (aligned && (block + 1) * kTile <= job.plan.size) {
+    const Key key = split_key(job.key.read());
+    if (job.settings.aligned && (block + 1) * kTile <= job.settings.size) {
       return groups<kGroups, true>(job, first, [&](auto& dropped) {
-        draw_groups(job.plan, key, warp_first, thread % kWarp, dropped);
+        draw_groups(job.settings, key, warp_first, thread % kWarp, dropped);
       });
     }
-    for (uint64_t offset = first; offset < first + kGroups * kStep && offset < job.plan.size; offset += kStep) {
-      groups<1, false>(job, offset, [&](auto& dropped) { dropped[0] = any_group(job.plan, key, offset); });
+    for (uint64_t offset = first; offset < first + kGroups * kStep && offset < job.settings.size; offset += kStep) {
+      groups<1, false>(job, offset, [&](auto& dropped) { dropped[0] = any_group(job.settings, key, offset); });
     }
   }
 
   template <int kCount, bool kWhole, class Draw>
   static FD_INLINE void groups(const Job& job, uint64_t first, Draw draw) {
-    const Plan& plan = job.plan;
+    const Settings& settings = job.settings;
     const void* second = kGrad ? job.grad : job.residual;
     Group<In> xs[kCount];
     Group<Out> seconds[kCount];
     FD_UNROLL
     for (int g = 0; g < kCount; ++g) {
-      xs[g] = load<In>(job.x, first + g * kStep, plan.size, kWhole);
-      if (kGrad || second) seconds[g] = load<Out>(second, first + g * kStep, plan.size, kWhole);
+      xs[g] = load<In>(job.x, first + g * kStep, settings.size, kWhole);
+      if (kGrad || second) seconds[g] = load<Out>(second, first + g * kStep, settings.size, kWhole);
     }
     Dropped dropped[kCount];
     draw(dropped);
-    const T scale = T(plan.scale);
+    const T scale = T(settings.scale);
 
     FD_UNROLL
     for (int g = 0; g < kCount; ++g) {
@@ -139,7 +140,7 @@ struct GeneralThread {
       FD_UNROLL
       for (int i = 0; i < kBlock; ++i) values[i] = xs[g][i], grads[i] = kGrad ? seconds[g][i] : 0;
       if (job.bias) add_bias<In>(job, offset, kWhole, values);
-      with_activation(plan.activation, [&](auto tag) {
+      with_activation(settings.activation, [&](auto tag) {
         FD_UNROLL
         for (int i = 0; i < kBlock; ++i) activate<decltype(tag)::value, Math<T>>(values[i], grads[i]);
       });
@@ -148,7 +149,7 @@ struct GeneralThread {
       if (kGrad) {
         Group<In> grad_x = pack<In>(grads);
         dropped[g].apply(grad_x.values);
-        store(job.grad_x, offset, plan.size, kWhole, grad_x);
+        store(job.grad_x, offset, settings.size, kWhole, grad_x);
         if (!job.out) continue;
       }
       Group<Out> out;
@@ -161,9 +162,32 @@ struct GeneralThread {
         out = pack<Out>(values);
         dropped[g].apply(out.values);
       }
-      store(job.out, offset, plan.size, kWhole, out);
+      store(job.out, offset, settings.size, kWhole, out);
     }
   }
 };
+
+// Kernels are numbered, so that the host can spell their mangled names.
+template <int kType>
+using Element = std::tuple_element_t<kType, std::tuple<__half, __nv_bfloat16, float, double>>;
+
+enum Kind { kPlain, kForward, kBackward };
+
+template <int kIn, int kOut, int kKind>
+using Body = std::conditional_t<kKind == kPlain, PlainThread<Element<kIn>, Element<kOut>>,
+                                GeneralThread<Element<kIn>, Element<kOut>, kKind == kBackward>>;
+
+// Calls f(in, out, kind) with the numbers of the kernel that serves this job, as integral constants.
+template <class F>
+void with_kernel(const Job& job, F f) {
+  const Settings& settings = job.settings;
+  const bool plain = settings.aligned && settings.size % (2 * kBlock) == 0 && settings.size < (uint64_t(1) << 32) &&
+                     settings.elementwise() && !job.bias && !job.residual && settings.activation == Activation::none;
+  with_types(settings, [&](auto in, auto out) {
+    if (job.grad) return f(in, out, Number<kBackward>{});
+    if (plain) return f(in, out, Number<kPlain>{});
+    f(in, out, Number<kForward>{});
+  });
+}
 
 }  // namespace fastdrop::cuda

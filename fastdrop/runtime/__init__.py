@@ -1,1 +1,1 @@
-"""What every call needs from torch and from this process."""
+"""Plans a call once and runs the plan. Nothing here knows any one op."""

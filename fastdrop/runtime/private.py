@@ -1,10 +1,18 @@
 """Every private name of torch's that fastdrop uses."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
 
+import torch
+import torch._functorch.config
+import torch.fx.traceback
 import torch.nn.functional as F
-from torch import Tensor
+from torch import _C, Tensor
 from torch._C import _disabled_torch_function_impl
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as _module
 from torch.nn.modules.dropout import _DropoutNd
@@ -47,3 +55,98 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
 def overrides_functions(cls: type[Tensor]) -> bool:
     """Whether this subclass of Tensor has its own say in what functions such as F.linear do."""
     return cls.__torch_function__ is not _disabled_torch_function_impl
+
+
+# Tensors.
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+# Any of these marks a tensor whose values are not simply in its memory: sparse, batched, lazily negated...
+OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
+dispatch_keys = _C._dispatch_keys
+is_fake = torch._subclasses.fake_tensor.is_fake
+lazy_clone = torch._lazy_clone
+suggest_memory_format = torch._prims_common.suggest_memory_format
+_storage_address = _C._data_address  # type: ignore[attr-defined]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel may read this tensor's memory."""
+    if type(tensor) not in PLAIN_TYPES:
+        return False
+    if is_dynamo_compiling():
+        return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided and not tensor.is_nested
+    return not dispatch_keys(tensor).raw_repr() & OTHER_KEYS
+
+
+def _address(tensor: Tensor) -> int:
+    return _storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
+
+
+address = getattr(Tensor, "const_data_ptr", _address)  # data_ptr() would copy a lazily cloned tensor
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+# What is going on around a call.
+
+current_stream = getattr(_C, "_cuda_getCurrentRawStream", int)  # a build without CUDA lacks it, and never needs it
+device_guard = torch.cuda._DeviceGuard
+keep_gpu_busy = torch.cuda._sleep
+mode_count = _C._len_torch_dispatch_stack
+_is_in_transform = _C._are_functorch_transforms_active
+_is_jit_tracing = _C._is_tracing
+_is_deterministic = _C._get_deterministic_algorithms
+_any_autocast = _C._is_any_autocast_enabled
+_top_hooks = _C._autograd._top_saved_tensors_default_hooks
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a dispatch mode, such as selective checkpointing, must see each op that runs."""
+    return is_dynamo_compiling() or mode_count() > 0
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode AD is active."""
+    return _is_in_transform() or forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    # In torch 2.11, Dynamo takes torch.compiler.is_exporting() for true in any compilation.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_hooks(False) is not None
+
+
+def settings() -> tuple[Any, ...] | None:
+    """The state that a plan may depend on; None under a transform or a trace."""
+    if _is_in_transform() or forward_ad._current_level >= 0 or _is_jit_tracing():
+        return None
+    casts = _any_autocast() and [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), _is_deterministic(), mode_count(), casts and tuple(casts)
+
+
+# The compiler.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant
+def memory_budget() -> float:
+    region = torch.fx.traceback.get_current_meta().get("custom", {})
+    return region.get("_region_activation_memory_budget", torch._functorch.config.activation_memory_budget)
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)

@@ -1,12 +1,15 @@
 """Checks the public functions' arguments. Nothing below them checks again."""
 
+import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdrop._spec import ACTIVATIONS, DTYPES
+from fastdrop.ops.casting import autocast_dtype
+from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -28,14 +31,26 @@ def tensor(name: str, value: Tensor, x: Tensor | None = None) -> None:
         raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}")
 
 
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
+def integer(value: Any) -> int:
+    """NumPy's become Python's. A symbolic one stays as it is."""
+    return value if isinstance(value, int) else operator.index(value)
+
+
 def dim_list(shared_dims: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(shared_dims, (tuple, list, range)) or not all(type(dim) is int for dim in shared_dims):
+    if not isinstance(shared_dims, (tuple, list, range)) or not all(_is_integer(dim) for dim in shared_dims):
         raise TypeError(f"shared_dims must be a sequence of ints, not {shared_dims!r}")
-    return tuple(shared_dims)
+    return tuple([integer(dim) for dim in shared_dims])
 
 
-def options(x: Tensor, activation: str | None, shared_dims: Sequence[int], key: Tensor | None) -> tuple[int, ...]:
-    """Returns shared_dims, counted from the front."""
+def options(
+    key: Tensor | None, x: Tensor, p: float, training: bool, activation: str | None = None, shared_dims: Any = ()
+) -> Drop:
+    """Its p is 0 outside training, and its shared_dims are counted from the front."""
+    p = probability(p)
     tensor("x", x)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
@@ -43,12 +58,13 @@ def options(x: Tensor, activation: str | None, shared_dims: Sequence[int], key: 
         tensor("key", key, x)
         if key.dtype != torch.int64 or key.shape != (1,):
             raise ValueError(f"key must be one int64, as new_key gives, not {key.dtype} of shape {tuple(key.shape)}")
-    if shared_dims == ():
-        return ()
-    dims, rank = dim_list(shared_dims), x.dim()
-    if not all(-rank <= dim < rank for dim in dims):
-        raise ValueError(f"shared_dims {dims} is out of range for {rank} dimensions")
-    return tuple(dim for dim in range(rank) if any(dim == given % rank for given in dims))  # `in` misses symbolic ints
+    dims = dim_list(shared_dims)
+    if dims:
+        rank = x.dim()
+        if not all(-rank <= dim < rank for dim in dims):
+            raise ValueError(f"shared_dims {dims} is out of range for {rank} dimensions")
+        dims = tuple(dim for dim in range(rank) if any(dim == given % rank for given in dims))  # `in` misses symbols
+    return Drop(p if training else 0.0, activation, dims)
 
 
 def droppable(x: Tensor) -> None:
@@ -70,33 +86,35 @@ def compute_dtype(dtype: torch.dtype) -> None:
         raise TypeError(f"compute_dtype must be one of {DTYPES}, not {dtype!r}")
 
 
-def _parameters(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
-    """`dtype` is None where they will be cast."""
-    if dtype is not None and weight.dtype != dtype:
-        raise TypeError(f"weight has dtype {weight.dtype}, but x has {dtype}")
+def _parameters(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: torch.dtype | None) -> None:
+    tensor("weight", weight, x)
     if bias is not None:
         tensor("bias", bias, x)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {weight.shape[0]} outputs")
-        if dtype is not None and bias.dtype != dtype:
-            raise TypeError(f"bias has dtype {bias.dtype}, but x has {dtype}")
+    is_cast = chosen is not None or autocast_dtype(x, weight) is not None
+    for name, value in (("weight", weight), ("bias", bias)):
+        if value is not None and value.dtype != x.dtype and not is_cast:
+            raise TypeError(f"{name} has dtype {value.dtype}, but x has {x.dtype}")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: torch.dtype | None = None) -> None:
+    _parameters(x, weight, bias, chosen)
     if weight.dim() != 2 or x.dim() == 0 or x.size(-1) != weight.shape[1]:
         raise ValueError(f"weight must be [outputs, x.shape[-1]], not {tuple(weight.shape)} for x {tuple(x.shape)}")
-    _parameters(x, weight, bias, dtype)
+    if bias is not None and bias.dim() > 0 and bias.shape[-1] != weight.shape[0] and bias.shape[-1] != 1:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {weight.shape[0]} outputs")
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, dtype: torch.dtype | None) -> None:
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+    _parameters(x, weight, bias, None)
     rank = weight.dim()
     if not 3 <= rank <= 5 or x.dim() not in (rank, rank - 1):
         raise ValueError(f"weight {tuple(weight.shape)} and x {tuple(x.shape)} make no 1-D, 2-D or 3-D convolution")
-    if not isinstance(groups, int) or groups < 1 or weight.shape[0] % groups:
+    if not _is_integer(groups) or groups < 1 or weight.shape[0] % groups:
         raise ValueError(f"groups must be a positive divisor of the {weight.shape[0]} output channels, not {groups}")
     if x.shape[1 - rank] != weight.shape[1] * groups:
         raise ValueError(f"weight takes {weight.shape[1] * groups} channels, but x has {x.shape[1 - rank]}")
-    _parameters(x, weight, bias, dtype)
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {weight.shape[0]} outputs")
 
 
 def window(x: Tensor, weight: Tensor, padding: Sequence[int], dilation: Sequence[int]) -> None:
@@ -107,10 +125,10 @@ def window(x: Tensor, weight: Tensor, padding: Sequence[int], dilation: Sequence
 
 
 def norm(
-    x: Tensor, residual: Tensor, sizes: Any, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[int, ...]:
-    """Returns normalized_shape as a tuple."""
-    if not isinstance(eps, (int, float)):
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: Any, eps: Any
+) -> tuple[tuple[int, ...], float]:
+    """Returns normalized_shape as a tuple, and eps as a float."""
+    if not isinstance(eps, (float, numbers.Real, Tensor)):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     shape = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
     if not 0 < len(shape) <= x.dim() or any(x.size(dim) != shape[dim] for dim in range(-len(shape), 0)):
@@ -126,13 +144,11 @@ def norm(
                 raise TypeError(f"{name} has dtype {value.dtype}, but x + residual has {dtype}")
     if weight is not None and bias is not None and weight.dtype != bias.dtype and not autocast:
         raise TypeError(f"bias has dtype {bias.dtype}, but weight has {weight.dtype}")
-    return shape
+    return shape, float(eps)
 
 
 def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if len(values) not in (1, axes) or not all(
-        (isinstance(v, int) or hasattr(v, "__index__")) and v >= least for v in values
-    ):
+    if len(values) not in (1, axes) or not all(_is_integer(v) and v >= least for v in values):
         raise ValueError(f"{name} must be one or {axes} ints of at least {least}, not {value!r}")
-    return values if len(values) == axes else values * axes
+    return tuple([integer(v) for v in values]) * (axes // len(values))

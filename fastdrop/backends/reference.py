@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdrop._spec import Drop, scale, threshold
+from fastdrop.runtime.drop import Drop, scale, strides_in, threshold
 
 _WORD = 0xFFFFFFFF
 
@@ -35,13 +35,8 @@ def keep(drop: Drop, key: Tensor, shape: Sequence[int]) -> Tensor:
     """The mask for a tensor of this shape, with size 1 along the shared dimensions."""
     sizes = [1 if dim in drop.shared_dims else size for dim, size in enumerate(shape)]
     position, count = torch.zeros((), dtype=torch.int64, device=key.device), 1
-    for dim, size in enumerate(sizes):
-        step = 1
-        for inner, inner_size in enumerate(sizes):
-            if drop.strides[inner] < drop.strides[dim]:
-                step = step * inner_size
-        position = position[..., None] + step * torch.arange(size, device=key.device)
-        count = count * size
+    for size, step in zip(sizes, strides_in(drop.order, sizes), strict=True):
+        position, count = position[..., None] + step * torch.arange(size, device=key.device), count * size
     decisions = keep_blocks(torch.arange((count + 7) // 8, device=key.device), drop.p, key)
     return decisions.flatten()[position.flatten()].reshape(sizes)
 
@@ -76,7 +71,7 @@ def _kept(drop: Drop, mask: Tensor, x: Tensor, bias: Tensor | None = None) -> Te
     return torch.where(torch.ones_like(x, dtype=torch.bool) & mask, add_bias(wide, bias, drop.bias_dim), 0)
 
 
-def stream(
+def elementwise(
     drop: Drop, key: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """dropout(activation(x + bias)) + residual."""
@@ -84,10 +79,10 @@ def stream(
     return (out if residual is None else out + residual).to(dtype)
 
 
-def stream_backward(
+def elementwise_backward(
     drop: Drop, key: Tensor, grad: Tensor, x: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """The gradient of `stream` with respect to x, which only an activation needs to see."""
+    """The gradient of `elementwise` with respect to x, which only an activation needs to see."""
     mask = keep(drop, key, grad.shape)
     grad = _kept(drop, mask, grad) * scale(drop.p)
     if drop.activation is not None:

@@ -1,22 +1,22 @@
-"""The streaming pass of csrc/job.h in Triton, for GPUs that have no CUDA build."""
+"""The elementwise pass of csrc/job.h in Triton, for GPUs that have no CUDA build."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop._spec import Drop, bias_runs
+from fastdrop.backends.native import Operands
 from fastdrop.kernels import launch
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, mask_arguments, offset_type, unpack_scale
-from fastdrop.kernels.mask import position
+from fastdrop.kernels.mask import position, read_key
 from fastdrop.kernels.tile import store_dropped
 from fastdrop.kernels.tuning import cdiv
+from fastdrop.runtime.drop import Drop, bias_runs
 
 BLOCK = 2048
 
 
 @kernel
-def stream_kernel(
+def elementwise_kernel(
     x_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     residual_ptr: tl.tensor,
@@ -26,6 +26,7 @@ def stream_kernel(
     key_ptr: tl.tensor,
     size: tl.tensor,
     bias_layout: tl.tuple,
+    key_value: tl.int64,
     threshold: tl.int64,
     scale_bits: tl.int64,
     runs: tl.tuple,
@@ -45,7 +46,7 @@ def stream_kernel(
     if bias_ptr is not None:
         value += tl.load(bias_ptr + position(offs, bias_layout)).to(wide)
 
-    mask = (tl.load(key_ptr), threshold, runs)
+    mask = (read_key(key_ptr, key_value), threshold, runs)
     scale = unpack_scale(scale_bits, wide)
     value, grad = activate(value, grad, ACTIVATION)
     if grad_ptr is not None:
@@ -54,19 +55,8 @@ def stream_kernel(
         store_dropped(value * scale, out_ptr, residual_ptr, offs, inside, mask, rows, 1, GROUPING)
 
 
-def stream(
-    drop: Drop,
-    key: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    grad: Tensor | None,
-    out: Tensor | None,
-    grad_x: Tensor | None,
-    dtype: torch.dtype,
-) -> None:
-    size = x.numel()
-    pointers = x, bias, residual, grad, out, grad_x, key
-    layout = () if bias is None else bias_runs(x.shape, drop)
-    constants = {"OFFSET": offset_type(size), "BLOCK": BLOCK, **mask_arguments(drop, x.shape, 8)}
-    launch.launch(stream_kernel, cdiv(size, BLOCK), *pointers, size, layout, **constants)
+def elementwise(drop: Drop, key: Tensor, operands: Operands) -> None:
+    shape, size = operands.x.shape, operands.x.numel()
+    layout = () if operands.bias is None else bias_runs(shape, drop)
+    constants = {"OFFSET": offset_type(size), "BLOCK": BLOCK, **mask_arguments(drop, shape, 8)}
+    launch.launch(elementwise_kernel, cdiv(size, BLOCK), *operands, key, size, layout, **constants)

@@ -1,4 +1,6 @@
-// The streaming pass on a CPU. The build compiles this once for each instruction set, as FD_ISA.
+// The elementwise pass on a CPU. The build compiles this once for each instruction set, as FD_ISA.
+#include <tuple>
+
 #include "../activation.h"
 #include "../kernels.h"
 #include "mask.h"
@@ -6,7 +8,8 @@
 namespace fastdrop {
 namespace {
 
-constexpr uint64_t kParallelFrom = 1 << 14;  // elements; below it, waking the threads costs more than it saves
+// Torch's own limit. Threads that start below it would hang torch's ops in a child that is forked later.
+constexpr uint64_t kMostSerial = 1 << 15;
 constexpr int kPrefetchBytes = 2048;
 
 template <class In, class Out>
@@ -79,25 +82,24 @@ struct WideBias {
 };
 
 template <class In, class Out>
-void run(const Job& job, int threads, uint64_t first) {
+void run(const Job& job, int threads) {
   using T = Accumulator<In>;
-  const Plan& plan = job.plan;
+  const Settings& settings = job.settings;
   const Operands<In, Out> at{static_cast<const In*>(job.x), static_cast<const Out*>(job.residual),
                              static_cast<const Out*>(job.grad), static_cast<Out*>(job.out), static_cast<In*>(job.grad_x)};
-  const WideBias<In> wide_bias(static_cast<const In*>(job.bias), plan.bias.runs[0].size.value);
+  const WideBias<In> wide_bias(static_cast<const In*>(job.bias), settings.bias.runs[0].size.value);
   auto kernel = apply<In, Out, Activation::none, false>;
-  with_activation(plan.activation,
+  with_activation(settings.activation,
                   [&](auto tag) { kernel = job.grad ? apply<In, Out, tag.value, true> : apply<In, Out, tag.value, false>; });
 
   const auto work = [&](uint64_t first_chunk, uint64_t end_chunk) {
-    Mask mask(plan, *job.key, first);
-    alignas(64) T bias_chunk[kChunk + kLanes<T>];
-    T* const bias = job.bias ? bias_chunk : nullptr;
+    Mask mask(settings, job.key.read());
+    Gatherer<T> biases(settings.bias);
     for (uint64_t offset = first_chunk * kChunk; offset < end_chunk * kChunk; offset += kChunk) {
-      const uint64_t count = smaller(kChunk, plan.size - offset), rest = count % kLanes<T>, whole = count - rest;
+      const uint64_t count = smaller(kChunk, settings.size - offset), rest = count % kLanes<T>, whole = count - rest;
       const int16_t* flags = mask.flags(offset, count);
-      if (bias) gather(plan.bias, offset, count, bias, [&](uint64_t i, uint64_t&) { return wide_bias.values + i; });
-      kernel(at, offset, whole, flags, bias, T(plan.scale));
+      const T* bias = job.bias ? biases.at(offset, count, [&](uint64_t i, uint64_t&) { return wide_bias.values + i; }) : nullptr;
+      kernel(at, offset, whole, flags, bias, T(settings.scale));
       if (rest == 0) continue;
 
       const uint64_t last = offset + whole;
@@ -105,22 +107,26 @@ void run(const Job& job, int threads, uint64_t first) {
       Padded<Out> residual, grad, out;
       kernel({x.from(at.x, last, rest), residual.from(at.residual, last, rest), grad.from(at.grad, last, rest),
               out.values, grad_x.values},
-             0, rest, flags + whole, bias ? bias + whole : nullptr, T(plan.scale));
+             0, rest, flags + whole, bias ? bias + whole : nullptr, T(settings.scale));
       out.to(at.out, last, rest);
       grad_x.to(at.grad_x, last, rest);
     }
   };
 
-  const uint64_t chunks = (plan.size + kChunk - 1) / kChunk;
-  if (threads == 1 || plan.size < kParallelFrom) return work(0, chunks);
+  const uint64_t chunks = (settings.size + kChunk - 1) / kChunk;
+  if (threads == 1 || settings.size <= kMostSerial) return work(0, chunks);
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (int part = 0; part < threads; ++part) work(chunks * part / threads, chunks * (part + 1) / threads);
 }
 
 }  // namespace
 
-void FD_ISA::stream(const Job& job, int threads, uint64_t first) {
-  with_types<Half, BFloat>(job.plan, [&](auto in, auto out) { run<decltype(in), decltype(out)>(job, threads, first); });
+void FD_ISA::elementwise(const void* block, int threads) {
+  using Types = std::tuple<Half, BFloat, float, double>;
+  const Job job = read<Job>(block);
+  with_types(job.settings, [&](auto in, auto out) {
+    run<std::tuple_element_t<in.value, Types>, std::tuple_element_t<out.value, Types>>(job, threads);
+  });
 }
 
 }  // namespace fastdrop

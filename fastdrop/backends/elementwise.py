@@ -1,0 +1,70 @@
+"""dropout(activation(x + bias)) + residual and its gradient, on the Drop's backend.
+
+Operands may have any strides. Results are dense in the Drop's order.
+"""
+
+import torch
+from torch import Tensor
+
+from fastdrop.backends import native, reference, triton
+from fastdrop.backends.native import Operands
+from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.recorder import contiguous, dense, empty
+
+
+def launch(drop: Drop, key: Tensor, operands: Operands) -> None:
+    if operands.x.numel():
+        (native if drop.backend is Backend.NATIVE else triton.kernels("elementwise")).elementwise(drop, key, operands)
+
+
+def forward(
+    drop: Drop,
+    key: Tensor,
+    x: Tensor,
+    dtype: torch.dtype,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    reuses: bool = False,
+) -> Tensor:
+    """`reuses` says that nothing reads x afterwards."""
+    if drop.backend is Backend.REFERENCE:
+        return reference.elementwise(drop, key, x, bias, residual, dtype)
+    if drop.backend is Backend.SHAPES:
+        return empty(x, x.shape, dtype, drop.order)
+    source = dense(x, drop.order)
+    out = (
+        source if source is not x and x.dtype is dtype else empty(x, x.shape, dtype, drop.order, x if reuses else None)
+    )
+    launch(drop, key, Operands(source, contiguous(bias, x.dtype), dense(residual, drop.order, dtype), out=out))
+    return out
+
+
+def backward(
+    drop: Drop,
+    key: Tensor,
+    grad: Tensor,
+    dtype: torch.dtype,
+    *,
+    x: Tensor | None = None,
+    bias: Tensor | None = None,
+    reuses: bool = True,
+) -> Tensor:
+    """The gradient of x, which only an activation needs to see. `reuses` says that nothing reads `grad` afterwards."""
+    if drop.backend is Backend.REFERENCE:
+        return reference.elementwise_backward(drop, key, grad, x, bias, dtype)
+    if x is None or drop.activation is None or drop.backend is Backend.SHAPES:
+        return forward(drop, key, grad, dtype, reuses=reuses)
+    x, grad = dense(x, drop.order), dense(grad, drop.order)
+    grad_x = empty(grad, grad.shape, dtype, drop.order, grad if reuses else None)
+    launch(drop, key, Operands(x, contiguous(bias, dtype), grad=grad, grad_x=grad_x))
+    return grad_x
+
+
+def both(drop: Drop, key: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """x's gradient and forward's output, from one pass. The output overwrites `grad`, a dense temporary."""
+    if drop.backend in (Backend.REFERENCE, Backend.SHAPES):
+        return backward(drop, key, grad, x.dtype, x=x), forward(drop, key, x, grad.dtype)
+    grad_x = empty(x, x.shape, x.dtype, drop.order)
+    launch(drop, key, Operands(dense(x, drop.order), grad=grad, out=grad, grad_x=grad_x))
+    return grad_x, grad

@@ -1,0 +1,179 @@
+"""Chooses what serves a call. docs/performance.md has the timings behind each limit."""
+
+import importlib
+import math
+import warnings
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fastdrop.backends import native, triton
+from fastdrop.backends.library import NARROW, Conv, Layer, Linear
+from fastdrop.runtime import private
+from fastdrop.runtime.drop import DTYPES, Backend, Drop
+from fastdrop.runtime.forcing import forced
+from fastdrop.runtime.op import named
+
+BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
+WIDEST_NORM = 8192  # a row must fit in registers
+UNFUSED = (Backend.STOCK, Backend.REFERENCE)
+
+
+@named
+class Method(Enum):
+    """Kernels that make the mask while they compute a layer, by the module that has them."""
+
+    GEMM = "fastdrop.kernels.linear"
+    CONV = "fastdrop.kernels.conv"
+    SKIP_ON_GPU = "fastdrop.kernels.skip"
+    SKIP_ON_CPU = "fastdrop.backends.skip"
+    BLOCKED = "fastdrop.backends.blocked"
+
+    def kernels(self) -> Any:
+        return importlib.import_module(self.value)
+
+
+@private.constant
+def why_not(backend: Backend, device: torch.device) -> str | None:
+    """Why a backend cannot serve a CPU or CUDA device, or None if it can."""
+    return (native if backend is Backend.NATIVE else triton).why_not(device)
+
+
+def _obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
+    """Why no kernel of any backend takes these tensors."""
+    if not private.is_plain(x):
+        return "x is not a plain, strided CPU or CUDA tensor"
+    for other in others:
+        if other is not None and not private.is_plain(other):
+            return "an operand is not a plain, strided CPU or CUDA tensor"
+    if x.dtype not in DTYPES:
+        return f"there is no kernel for {x.dtype}"
+    if len(drop.shared_dims) > 2 and x.dim() > max(6, len(drop.shared_dims) + 3):
+        return "shared_dims may cut the dimensions into more than three stretches"
+    return "an exported or traced graph holds only stock ops" if private.is_exporting() else None
+
+
+def backend_for(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | None) -> Backend:
+    """What makes the mask in an elementwise pass."""
+    choice = forced()
+    if choice is Backend.REFERENCE or (choice is None and private.is_transformed()):
+        return Backend.REFERENCE
+    obstacle = _obstacle(drop, x, (key, *others))
+    if choice is not None:
+        if private.is_transformed():
+            obstacle = "torch.func and forward-mode AD need the reference backend"
+        if obstacle := obstacle or why_not(choice, x.device):
+            raise RuntimeError(f"the {choice.name.lower()} backend cannot serve this call: {obstacle}")
+        return choice
+    if obstacle is None:
+        for backend in (Backend.NATIVE,) if x.is_cpu else (Backend.NATIVE, Backend.TRITON):
+            if why_not(backend, x.device) is None:
+                return backend
+        if not is_dynamo_compiling():
+            _warn_once(x.device)
+    return Backend.STOCK if key is None else Backend.REFERENCE
+
+
+@cache
+def _warn_once(device: torch.device) -> None:
+    lost = "dropout there runs stock torch ops, with their time and memory"
+    warnings.warn(f"fastdrop has no kernels for {device}, so {lost}: {native.why_not(device)}", stacklevel=2)
+
+
+def converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Kernels convert between float32 and the 16-bit types only."""
+    return source is target or source.itemsize + target.itemsize == 6
+
+
+def _triton_serves(x: Tensor) -> bool:
+    return forced() is Backend.TRITON or (forced() is None and x.is_cuda and triton.has_tensor_cores(x.device))
+
+
+def _has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    if not (isinstance(layer, Linear) or (layer.groups == 1 and x.dim() <= 4)) or dtype is torch.float64:
+        return False
+    if not _triton_serves(x) or x.numel() == 0 or weight.numel() == 0:
+        return False
+    return not (dtype is torch.bfloat16 and triton.is_interpreting())  # the interpreter has no bf16 matmul
+
+
+def _masks_tiles(layer: Layer, dtype: torch.dtype, rows: int, columns: int, other: int) -> Method | None:
+    """For a dropped tensor of [rows, columns]. A wider layer would draw the mask again for each of its tiles."""
+    if isinstance(layer, Conv):
+        return Method.CONV if forced() is Backend.TRITON else None
+    pays = other <= NARROW and dtype.itemsize == 2 and columns % 16 == 0 and other % 8 == 0 and rows * columns >= 2**24
+    return Method.GEMM if forced() is Backend.TRITON or pays else None
+
+
+def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
+    pixels, channels = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.shape[1]
+    outputs = weight.numel() // channels
+    if x.is_cuda:  # with less work, its twelve launches cost the host more than the GPU saves
+        aligned = dtype.itemsize == 2 and channels % 16 == 0 and weight.shape[0] % 16 == 0
+        large = pixels >= 4096 and outputs >= 2048 and x.numel() * outputs >= 2**38 and outputs <= 2 * pixels
+        plain = isinstance(layer, Linear) or (x.stride(1) == 1 and max(layer.stride) == 1)
+        return drop.p >= 0.5 and aligned and large and plain
+    if dtype.itemsize == 2:  # for most numbers of channels torch's GEMM is slow, and its convolution's gradient wrong
+        return False
+    if isinstance(layer, Conv):  # sample by sample, torch's convolution loses much of its speed
+        return drop.p >= 0.5 and pixels // math.prod(layer.stride) >= 1024 and outputs >= 2048 and channels >= 256
+    return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
+
+
+def is_narrow(layer: Layer, weight: Tensor) -> bool:
+    return isinstance(layer, Linear) and 0 < weight.shape[0] <= NARROW
+
+
+def before(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
+    """For a dropout on the input of a layer that runs in `dtype`. None is an elementwise pass beside torch's layer."""
+    skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
+    if x.is_cpu and drop.backend is Backend.NATIVE:
+        if skippable and x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
+            return Method.SKIP_ON_CPU
+        blocks = is_narrow(layer, weight) and not drop.shared_dims and x.numel() >= BLOCKED_FROM and x.is_contiguous()
+        return Method.BLOCKED if blocks else None
+    if not _has_kernels(layer, x, weight, dtype):
+        return None
+    if skippable and (forced() is Backend.TRITON or _skipping_pays(drop, layer, x, weight, dtype)):
+        return Method.SKIP_ON_GPU
+    if isinstance(layer, Linear) and not x.is_contiguous():
+        return None
+    wider = x.dtype if x.dtype.itemsize > 2 else dtype
+    return _masks_tiles(layer, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
+
+
+def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
+    """For a dropout on the layer's output. Each of the three kernels would work out a costly activation again."""
+    costly = drop.activation not in (None, "relu") and forced() is not Backend.TRITON
+    if costly or not _has_kernels(layer, x, weight, dtype):
+        return None
+    return _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
+
+
+def adds_bias(layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the elementwise pass takes the bias: where torch would spend a pass on it, and round no less often."""
+    if isinstance(layer, Conv):
+        return x.is_cuda and layer.groups == 1
+    return x.is_cpu and dtype.itemsize > 2 and x.numel() >= 2**16
+
+
+def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dropout_first: bool) -> bool:
+    """Whether a convolution gains as a Linear over its pixels. fp32 may not be one: each has its own TF32 flag."""
+    pointwise = x.dim() == 4 and weight.shape[2:] == (1, 1) and max(conv.stride) == 1 and max(conv.padding) == 0
+    if not pointwise or dtype.itemsize != 2 or not _has_kernels(conv, x, weight, dtype):
+        return False
+    if not x.movedim(1, -1).is_contiguous() or conv.output_order(x, weight)[-1] != 1:
+        return False
+    outputs, channels = weight.shape[:2]
+    widths = (channels, outputs) if dropout_first else (outputs, channels)
+    return _masks_tiles(Linear(), dtype, x.numel() // channels, *widths) is not None
+
+
+def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:
+    """For an x whose sum with the residual has this dtype."""
+    return _triton_serves(x) and dtype is not torch.float64 and x.numel() > 0 and width <= WIDEST_NORM

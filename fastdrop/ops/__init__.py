@@ -1,0 +1,1 @@
+"""Each op: its plan, its forward and its backward."""

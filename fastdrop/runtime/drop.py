@@ -1,0 +1,88 @@
+"""What fixes one dropout besides its key, and the numbers that kernels derive from it."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Kernels know an activation or a dtype by its index here.
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+Dims = tuple[int, ...]
+Runs = tuple[tuple[int, int], ...]
+
+
+class Backend(Enum):
+    """What makes the mask."""
+
+    STOCK = auto()  # torch's own dropout, with torch's mask
+    REFERENCE = auto()
+    NATIVE = auto()
+    TRITON = auto()
+    SHAPES = auto()  # nothing: a compiler wants only the results' shapes
+
+
+class Drop(NamedTuple):
+    """It holds no size, so that one compiled graph serves them all."""
+
+    p: float
+    activation: str | None = None
+    shared_dims: Dims = ()  # non-negative
+    order: Dims = ()  # of the dimensions in memory, outermost first. It decides each element's position in the mask
+    backend: Backend = Backend.REFERENCE
+    bias_dim: int = 0
+
+    def over(self, order: Dims, backend: Backend) -> "Drop":
+        return Drop(self.p, self.activation, self.shared_dims, order, backend, self.bias_dim)
+
+
+def memory_order(x: Tensor) -> Dims:
+    """The order that torch gives the result of an elementwise op on x."""
+    if x.is_contiguous() and (x.dim() < 4 or x.stride(1) != 1):  # else it may be channels-last as well
+        return tuple(range(x.dim()))
+    strides, order = torch.empty_like(x, device="meta").stride(), []
+    for dim, stride in enumerate(strides):  # Dynamo cannot sort symbolic strides
+        outer = [d for d in order if strides[d] > stride or (strides[d] == stride and x.shape[dim] == 1)]
+        order.insert(len(outer), dim)
+    return tuple(order)
+
+
+def strides_in(order: Sequence[int], shape: Sequence[int]) -> Dims:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
+
+
+def threshold(p: float) -> int:
+    """An element is dropped when its 48-bit draw is below this."""
+    return int(p * 2.0**48 + 0.5)
+
+
+def scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def _runs(shape: Sequence[int], order: Dims, shared_dims: Sequence[int]) -> Runs:
+    runs: list[tuple[int, int]] = []
+    stride = 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and dim not in shared_dims:
+            start, size = runs.pop() if runs and math.prod(runs[-1]) == stride else (stride, 1)
+            runs.append((start, size * shape[dim]))
+        stride *= shape[dim]
+    return tuple(runs) or ((stride, 1),)
+
+
+def mask_runs(shape: Sequence[int], drop: Drop) -> Runs:
+    """(stride, size) of each stretch of unshared dimensions that is unbroken in memory, innermost first."""
+    return _runs(shape, drop.order, drop.shared_dims)
+
+
+def bias_runs(shape: Sequence[int], drop: Drop) -> Runs:
+    """The same for a bias, which is shared along every dimension but its own."""
+    return _runs(shape, drop.order, [dim for dim in drop.order if dim != drop.bias_dim])

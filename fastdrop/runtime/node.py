@@ -1,0 +1,141 @@
+"""Makes an op one node of autograd's graph: the C++ runtime's where that can serve, and else a Python Function.
+
+The Function has a plain `forward(ctx, ...)`. setup_context, jvp and vmap rules cost host time on every call and break
+compilation, so torch.func and forward-mode AD go to the reference instead.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fastdrop.runtime import extension, loader, private, traced
+from fastdrop.runtime.key import key_on_host, own_key
+from fastdrop.runtime.op import Grads, Op, Operand
+from fastdrop.runtime.plans import Plan
+from fastdrop.runtime.program import Key, Program
+from fastdrop.runtime.recorder import Recorder, conform, layout_of
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
+        results = passes.results(key, *inputs)
+        ctx.passes, ctx.key = passes, key  # no saved tensor, because a hook that compresses those would change it
+        if passes.kept:
+            if not is_dynamo_compiling() and private.base_of(results[0]) is not results[0]:
+                results[0] = results[0].detach()  # autograd would not let the caller change a view
+            tensors = (*inputs, *results, None)
+            ctx.save_for_backward(*[tensors[index] for index in passes.kept])
+        if len(results) == 1 or is_dynamo_compiling():
+            return results[0]
+        # Only as outputs do the others have a history, and second derivatives run through them.
+        ctx.set_materialize_grads(False)
+        ctx.output = results[0].shape, results[0].dtype
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Operand) -> Grads:
+        if grads[0] is None and (others := [grad for grad in grads if grad is not None]):
+            grads = others[0].new_zeros(ctx.output[0], dtype=ctx.output[1]), *grads[1:]
+        passes = ctx.passes
+        return None, None, *passes.gradients(ctx.key, grads, ctx.saved_tensors if passes.kept else ())
+
+
+class _MarkDirty(_Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
+        ctx.passes, ctx.key = passes, key
+        ctx.mark_dirty(inputs[0])
+        return inputs[0]
+
+
+# Function.apply itself only looks for torch.func, which has been sent elsewhere.
+_apply, _mark_dirty = (super(torch.autograd.Function, cls).apply for cls in (_Function, _MarkDirty))  # type: ignore[misc]
+
+
+class Node:
+    """An op's programs for one signature. The C++ runtime copies them from here."""
+
+    def __init__(self, op: Op, inputs: tuple[Any, ...]) -> None:
+        self.op, self.name, self.in_place, self.device = op, type(op).__name__, op.in_place, inputs[0].device
+        self.kept = op.kept() if any(op.needs) else ()
+        self.forward: Any = None
+        self.backward: Program | None = None
+        if extension.MISSING or not op.is_recordable(self.device):
+            self.results, self.gpu = op.forward, None
+            return
+        recorder = Recorder(self.device)
+        buffers = recorder.inputs([layout_of(tensor) for tensor in inputs])
+        results: list[Any] = op.forward(recorder.key(), *buffers)
+        self.forward = recorder.finish(results)
+        self.results, self.gpu = self.forward.run, self.device.index
+        if any(op.needs):
+            self.kept_layouts = [layout_of((*buffers, *results, None)[index]) for index in self.kept]
+            recorder, out = Recorder(self.device), results[0]
+            grad, kept = recorder.buffer(None), recorder.inputs(self.kept_layouts)
+            order = sorted(range(out.dim()), key=lambda dim: (-out.strides[dim], out.shape[dim] == 1))
+            grad = conform(grad, out.shape, order, out.dtype)
+            self.backward = recorder.finish(op.backward(recorder.key(), [grad], *kept))
+
+    @cached_property
+    def general(self) -> traced.Passes:
+        return traced.passes_of(self.op)
+
+    def general_backward(self, key: Tensor, grads: Grads, kept: Grads) -> Grads:
+        return self.general.gradients(key, grads, kept)
+
+    def gradients(self, key: Key, grads: Grads, kept: Grads) -> Grads:
+        if not is_dynamo_compiling() and self.backward and self._is_as_planned(grads, kept):
+            return self.backward.run(key, grads[0], *kept)
+        key = key if isinstance(key, Tensor) else torch.full((1,), key, device=self.device)
+        return (traced.passes_of(self.op) if is_dynamo_compiling() else self.general).gradients(key, grads, kept)
+
+    def _is_as_planned(self, grads: Any, kept: Any) -> bool:
+        """Not if backward is itself differentiated or traced, or if a hook has laid a kept tensor out anew."""
+        if (
+            torch.is_grad_enabled()
+            or private.mode_count()
+            or private.is_transformed()
+            or not private.is_plain(grads[0])
+        ):
+            return False
+        for tensor, layout in zip(kept, self.kept_layouts, strict=True):
+            if layout and not (private.is_plain(tensor) and tensor.device == self.device and layout.fits(tensor)):
+                return False
+        return len(grads) == 1 or all(grad is None for grad in grads[1:])
+
+    def apply(self, key: Operand, *inputs: Any) -> Tensor:
+        own = own_key(key, self.device) if self.gpu is None or key is not None else key_on_host(self.gpu)
+        if not self.in_place:
+            out = _apply(self, own, *inputs)
+            return out[0] if type(out) is tuple else out
+        # Autograd refuses a leaf only after forward has run, so nothing is written until it has agreed.
+        out = _mark_dirty(self, own, *inputs)
+        out.data_ptr()  # parts it from any lazy clone
+        self.results(own, *inputs)
+        return out
+
+
+def _traced(passes: traced.Passes) -> Plan:
+    def apply(key: Operand, *inputs: Any) -> Tensor:
+        key = own_key(key, inputs[0].device)
+        # Dynamo refuses to pass a Function one tensor twice, as `residual=x` would.
+        seen = [any(tensor is earlier for earlier in inputs[:i]) for i, tensor in enumerate(inputs)]
+        distinct = [t.view_as(t) if t is not None and again else t for t, again in zip(inputs, seen, strict=True)]
+        out = _Function.apply(passes, key, *distinct)
+        if is_dynamo_compiling():
+            traced.first_order_only(out)
+        return out[0] if isinstance(out, tuple) else out
+
+    return apply
+
+
+def bind(op: Op, *inputs: Operand) -> Plan:
+    """The op as a plan that takes a key or None, and then inputs of the same signature as these."""
+    if private.is_traced():
+        return _traced(traced.passes_of(op))
+    node = Node(op, inputs)
+    return runtime.bind_plan(node) if node.forward and (runtime := loader.runtime()) else node.apply
