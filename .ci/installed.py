@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 import fastdrop
-from fastdrop import _native
+from fastdrop.backends import native
+from fastdrop.runtime import extension, loader
 
 package = Path(fastdrop.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists() and (package / "kernels/mask.py").exists()
-built = "none" if _native.MISSING else "cuda" if _native.has_cuda() else "cpu"
-assert built == sys.argv[1], (built, _native.MISSING)
+built = "none" if extension.MISSING else "cuda" if native.has_cuda() else "cpu"
+assert built == sys.argv[1], (built, extension.MISSING)
 
 torch.manual_seed(0)
 model = fastdrop.convert(nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 1)))
@@ -26,6 +27,7 @@ with warnings.catch_warnings(record=True) as caught:
         losses.append((model(x) - x[:, :1]).square().mean())
         losses[-1].backward()
         optimizer.step()
+assert (loader.runtime() is None) == (built == "none")
 assert losses[-1] < losses[0] / 5
 assert sum("fastdrop" in str(warning.message) for warning in caught) == (built == "none")
 print(f"torch {torch.__version__}, kernels: {built}, loss {losses[0].item():.2f} to {losses[-1].item():.2f}")

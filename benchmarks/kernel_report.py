@@ -18,57 +18,58 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
-from fastdrop import _C, _fused_ops, _norm, _ops
-from fastdrop._products import Conv, Linear
-from fastdrop._spec import Drop
-from fastdrop.kernels import launch, tuning
+from fastdrop.backends import native
+from fastdrop.backends.library import NARROW, Conv, Linear
+from fastdrop.kernels import conv, elementwise, launch, linear, norm, skip, tuning
+from fastdrop.runtime.drop import Backend, Drop, memory_order
+from fastdrop.runtime.extension import C
 
 Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-FAMILIES = ("stream", "norm", "linear", "conv", "skip")
+FAMILIES = ("elementwise", "norm", "linear", "conv", "skip")
 
 
-def _product_calls(method: str, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
-    """The products around a dropped tensor of 1024 features or channels."""
-    pixels, taps = ((), ()) if method == "linear" else ((16, 16), (3, 3))
-    batch, layout = (4096, {}) if method == "linear" else (16, {"memory_format": torch.channels_last})
+def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
+    """A layer's kernels around a dropped tensor of 1024 features or channels."""
+    pixels, taps = ((), ()) if kernels is linear else ((16, 16), (3, 3))
+    batch, layout = (4096, {}) if kernels is linear else (16, {"memory_format": torch.channels_last})
     shapes = (batch, 1024, *pixels), (batch, other, *pixels), (other, 1024, *taps), (1024, other, *taps)
-    site, thin, before, after = (torch.empty(shape, dtype=dtype, **layout) for shape in shapes)
-    drop = Drop(0.1, activation, (2, 3) if method == "skip" else (), site.stride(), 1, "triton")
-    geometry = (Linear() if method == "linear" else Conv((1, 1), (1, 1), (1, 1), 1)).geometry()
-    saved = site if activation else None
-    arguments = {
-        "dropout_product": (site, before, None),
-        "dropout_product_grad_input": (thin, site, before),
-        "dropout_product_grad_weight": (thin, site, before),
+    wide, thin, before, after = (torch.empty(shape, dtype=dtype, **layout) for shape in shapes)
+    drop = Drop(0.1, activation, (2, 3) if kernels is skip else (), memory_order(wide), Backend.TRITON, 1)
+    head = drop, Linear() if kernels is linear else Conv((1, 1), (1, 1), (1, 1), 1), KEY
+    saved, bias = wide if activation else None, wide.new_empty(1024)
+    backward = partial(kernels.dropout_layer_backward, *head, (thin, wide, before))
+    calls = {
+        "dropout first": partial(kernels.dropout_layer, *head, wide, before, None, thin),
+        "dropout first, grad_x": partial(backward, wide, None),
+        "dropout first, grad_weight": partial(backward, None, before),
     }
-    if method != "skip":
-        arguments |= {
-            "product_dropout": (thin, after, site.new_empty(1024), saved if method == "linear" else None),
-            "product_dropout_grad_input": (site, saved, thin, after),
-            "product_dropout_grad_weight": (site, saved, thin, after, True),
+    if kernels is linear and other <= NARROW:
+        calls["dropout first, both"] = partial(backward, wide, before)
+    if kernels is not skip:
+        backward = partial(kernels.layer_dropout_backward, *head, (wide, saved, thin, after))
+        calls |= {
+            "dropout last": partial(kernels.layer_dropout, *head, (thin, after, bias, saved), wide, saved),
+            "dropout last, grad_x": partial(backward, thin, None, None),
+            "dropout last, grad_weight": partial(backward, None, after, bias),
         }
-    if method == "linear" and other <= 64:
-        arguments["dropout_product_grads"] = thin, site, before
-    return {
-        f"{method} {name} n={other}": partial(getattr(_fused_ops, name), drop, method, geometry, KEY, *rest)
-        for name, rest in arguments.items()
-    }
+    return {f"{kernels.__name__.rpartition('.')[2]} {name} n={other}": call for name, call in calls.items()}
 
 
 def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str | None) -> Calls:
-    x = torch.empty(1024, 1024, dtype=dtype)
-    drop = Drop(0.1, activation, (), x.stride(), 0, "triton")
-    if family == "stream":
-        return {"stream": lambda: _ops.stream(drop, KEY, x, None, None, dtype)}
+    x, moments = torch.empty(1024, 1024, dtype=dtype), torch.empty(1024, 2)
+    drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
+    if family == "elementwise":
+        return {family: lambda: elementwise.elementwise(drop, KEY, native.Operands(x, out=x))}
     if family == "norm":
         return {
-            "norm": lambda: _norm.add_norm(drop, KEY, x, x, x[0], x[0], 1, 1e-5, dtype),
-            "norm backward": lambda: _norm.add_norm_backward(drop, KEY, x, x, torch.empty(1024, 2), x[0], dtype),
+            "norm": lambda: norm.add_norm(drop, KEY, (x, x, x[0], x[0]), 1e-5, (x, x, moments)),
+            "norm backward": lambda: norm.add_norm_backward(drop, KEY, (x, x, moments, x[0]), (x, x, x[0], x[0])),
         }
-    return {name: call for n in others for name, call in _product_calls(family, dtype, n, activation).items()}
+    kernels = {"linear": linear, "conv": conv, "skip": skip}[family]
+    return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
 
 def _row(code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int) -> Row:
@@ -97,14 +98,16 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
             Path(file.name).write_bytes(compiled.asm["cubin"])
             (code,) = sass.read(Path(file.name), arch).values()
         tile = [value for name, value in named.items() if name.startswith("BLOCK")]
-        name, site = function.__name__, named.get("SITE", "")
-        in_loop = name in ("masked_input_kernel", "both_gradients_kernel", "norm_backward_kernel") or site in (
+        name, dropped = function.__name__, named.get("DROPPED", "")
+        in_loop = name in ("masked_input_kernel", "both_gradients_kernel", "norm_backward_kernel") or dropped in (
             "source",
             "x",
             "grad",
         )
         # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
-        elements = None if site in ("result", None) else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
+        elements = (
+            None if dropped in ("result", None) or not tile else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
+        )
         row = _row(code, code.loop if in_loop else code.opcodes, elements, compiled.metadata.shared)
         rows.append({"function": name.removesuffix("_kernel"), "tile": "x".join(map(str, tile)), **row})
 
@@ -115,7 +118,6 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
         patches.enter_context(mock.patch.object(launch, "launch", compile_only))
         patches.enter_context(mock.patch.object(tuning, "fastest", each_tile))
         patches.enter_context(mock.patch.object(tuning, "chip", lambda _: tuning.Chip(132, SHARED_BYTES[arch])))
-        patches.enter_context(mock.patch("fastdrop._dispatch.why_not", lambda backend, _: None))
         for name, call in calls.items():
             call()
             yield from ({"kernel": f"triton {name}", **row} for row in rows)
@@ -124,13 +126,12 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
 
 def cuda_rows(arch: int) -> Iterator[Row]:
     """The bf16 kernels. A general one holds every activation and mask, so its length says nothing of one call."""
-    for name, code in sass.read(Path(_C.__file__), arch).items():
-        if match := re.search(r"(Plain|General)ThreadI13__nv_bfloat16S\d*_(Lb1)?", name):
-            plain = match[1] == "Plain"
-            label = "plain" if plain else "general backward" if match[2] else "general forward"
+    for name, code in sass.read(Path(C.__file__), arch).items():
+        if match := re.search(r"elementwiseILi1ELi1ELi(\d)", name):
+            plain, label = match[1] == "0", ("plain", "general forward", "general backward")[int(match[1])]
             yield {
                 "kernel": f"cuda {label}",
-                "function": "stream",
+                "function": "elementwise",
                 "tile": "",
                 **_row(code, code.opcodes, 32 if plain else None, 0),
             }
@@ -141,13 +142,13 @@ def main() -> None:
     parser.add_argument("--arch", type=int, choices=list(SHARED_BYTES), default=90)
     parser.add_argument("--families", nargs="*", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32", "tf32"], default="bfloat16")
-    parser.add_argument("--others", type=int, nargs="*", default=[16, 64, 1024], help="the products' third dimensions")
+    parser.add_argument("--others", type=int, nargs="*", default=[16, 64, 1024], help="the layers' third dimensions")
     parser.add_argument("--activation")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     tf32 = options.dtype == "tf32"
     dtype = torch.float32 if tf32 else getattr(torch, options.dtype)
-    rows = list(cuda_rows(options.arch)) if hasattr(_C, "stream_cuda") else []
+    rows = list(cuda_rows(options.arch)) if native.has_cuda() else []
     for family in options.families:
         rows += triton_rows(options.arch, tf32, _calls(family, dtype, options.others, options.activation))
     if options.json:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+_storage_address = torch._C._data_address  # data_ptr() would copy a lazy clone
 
 
 def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
@@ -16,12 +17,12 @@ def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
     saved = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        saved[_storage_address(tensor)] = tensor.detach()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         forward()
-    own = {parameter.untyped_storage().data_ptr() for parameter in parameters}
+    own = set(map(_storage_address, parameters))
     return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in own)
 
 

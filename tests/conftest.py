@@ -11,8 +11,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 import fastdrop
-from fastdrop import _C, _native
+from fastdrop.backends import native
 from fastdrop.kernels import launch, tuning
+from fastdrop.runtime import loader, plans
+from fastdrop.runtime.extension import C
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -35,6 +37,7 @@ class Target(NamedTuple):
     backend: str
     device: str
     build: str | None = None  # which of the extension's kernels serves CPU tensors
+    in_python: bool = False  # whether plans run as they do where the C++ runtime is not built
 
     @property
     def interpreted(self):
@@ -42,16 +45,22 @@ class Target(NamedTuple):
 
 
 def _build(name):
-    missing = pytest.mark.skipif(not hasattr(_C, f"stream_{name}"), reason=f"no {name} kernels on this machine")
+    missing = pytest.mark.skipif(name not in C.elementwise, reason=f"no {name} kernels on this machine")
     return pytest.param(Target("native", "cpu", name), id=name, marks=missing)
 
 
 REFERENCE = pytest.param(Target("reference", "cpu"), id="reference")
 CPU = pytest.param(Target("native", "cpu"), id="cpu")
 CUDA = pytest.param(Target("native", "cuda"), id="cuda", marks=GPU)
+CPU_IN_PYTHON = pytest.param(Target("native", "cpu", in_python=True), id="cpu_in_python")
+CUDA_IN_PYTHON = pytest.param(Target("native", "cuda", in_python=True), id="cuda_in_python", marks=GPU)
 TRITON = pytest.param(Target("triton", TRITON_DEVICE), id="triton", marks=TRITON_MARKS)
 BUILDS = [_build(name) for name in ("avx512", "avx2", "portable", "cuda_on_host")]
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
+
+
+def pytest_sessionstart():
+    assert loader.runtime() is not None, "the tests need the C++ runtime"
 
 
 def pytest_addoption(parser):
@@ -69,14 +78,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[index::count]
 
 
+def without_runtime(monkeypatch):
+    monkeypatch.setattr(loader, "runtime", lambda: None)
+    monkeypatch.setattr(plans, "signature", plans._signature)
+    plans.forget()
+
+
 def _enter(target, monkeypatch):
     if target.build:
-        kernel = getattr(_C, f"stream_{target.build}")
-
-        def run(job, first):
-            kernel(*job, *(() if target.build == "cuda_on_host" else (torch.get_num_threads(), first)))
-
-        monkeypatch.setattr(_native, "_launcher", lambda device: run)
+        monkeypatch.setattr(native, "instruction_set", lambda: target.build)
+    if target.in_python:
+        without_runtime(monkeypatch)
     with fastdrop.use_backend(target.backend):
         yield target
 
@@ -87,7 +99,7 @@ def target(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[CPU, CUDA, TRITON])
+@pytest.fixture(params=[CPU, CPU_IN_PYTHON, CUDA, CUDA_IN_PYTHON, TRITON])
 def kernels(request, monkeypatch):
     """Each kernel backend once, for what does not depend on the instruction set."""
     yield from _enter(request.param, monkeypatch)
@@ -104,10 +116,12 @@ def triton_target(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
-def device(request):
+@pytest.fixture(params=["cpu", "cpu_in_python", pytest.param("cuda", marks=GPU)])
+def device(request, monkeypatch):
     """A device, with the backend that users get on it."""
-    return request.param
+    if request.param.endswith("_in_python"):
+        without_runtime(monkeypatch)
+    return request.param.removesuffix("_in_python")
 
 
 @pytest.fixture(params=range(3))
@@ -156,5 +170,6 @@ def _no_leaked_settings():
 @pytest.fixture(autouse=True)
 def _seeded(_no_leaked_settings, monkeypatch, request):  # in this order, so that monkeypatch is undone before the check
     torch.manual_seed(0)
+    plans.forget()  # they would outlast a patch
     if "autotune" not in request.keywords:  # timing compiles every tile; the tile tests cover each of them
         monkeypatch.setattr(tuning, "fastest", lambda key, candidates, run, device: run(candidates[0]))

@@ -140,15 +140,18 @@ def check(op, tensors, p=0.3, shared_dims=(), grad=None, wrap=lambda f: f, **opt
     return actual
 
 
+storage_address = torch._C._data_address  # data_ptr() would copy a lazy clone
+
+
 def kept_for_backward(function, ignoring=()):
     """The tensors that a call saves, one for each storage."""
     saved = {}
 
     def pack(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor
+        saved[storage_address(tensor)] = tensor
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         function()
-    ignored = {tensor.untyped_storage().data_ptr() for tensor in ignoring}
+    ignored = set(map(storage_address, ignoring))
     return [tensor for address, tensor in saved.items() if address not in ignored]

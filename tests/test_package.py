@@ -1,6 +1,5 @@
 """The self-check, what importing costs, and what is left where a backend is missing."""
 
-import contextlib
 import re
 import subprocess
 import sys
@@ -11,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import fastdrop
-from fastdrop import __main__, _dispatch, _native, functional
+from fastdrop import functional, selfcheck
+from fastdrop.backends import native, rule
 
 ROOT = Path(__file__).parents[1]
-GPU = torch.device("cuda", 0)
 
 
 def python(code):
@@ -30,21 +29,24 @@ def test_import_neither_loads_triton_nor_starts_cuda():
 
 
 @pytest.mark.torch_version
-def test_self_check_reports_each_backend(capsys, scratch_settings):
-    assert __main__.main() == 0
-    assert re.search(r"cpu \(\w+, \d+ threads\)\n  native: matches the reference\n  triton: ", capsys.readouterr().out)
+def test_self_check_reports_each_backend(capsys):
+    assert selfcheck.main() == 0
+    assert re.search(
+        r"cpu \(\w+, \d+ threads\)\n  native: matches the reference in float32, float16, bfloat16\n  triton: ",
+        capsys.readouterr().out,
+    )
 
 
-def test_self_check_fails_on_a_wrong_kernel(capsys, monkeypatch, scratch_settings):
-    stream = _native.stream
-    monkeypatch.setattr(_native, "stream", lambda drop, key, *rest: stream(drop, key + 1, *rest))
-    assert __main__.main() == 1 and "native: FAILED" in capsys.readouterr().out
+def test_self_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
+    elementwise = native.elementwise
+    monkeypatch.setattr(native, "elementwise", lambda drop, *rest: elementwise(drop._replace(p=drop.p + 0.01), *rest))
+    assert selfcheck.main() == 1 and "native: FAILED" in capsys.readouterr().out
 
 
 @pytest.fixture
 def forgetful():
     """The choice of backend is cached for each device."""
-    caches = _native.why_not, _dispatch.streamer, _dispatch._warn_once
+    caches = native.why_not, rule._warn_once
     for cache in caches:
         cache.cache_clear()
     yield
@@ -53,7 +55,7 @@ def forgetful():
 
 
 def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, monkeypatch):
-    monkeypatch.setattr(_native, "MISSING", "no compiler")
+    monkeypatch.setattr(native, "MISSING", "no compiler")
     x, key, outs = torch.randn(50), fastdrop.new_key("cpu"), []
     with pytest.warns(UserWarning, match="stock torch ops.*no compiler") as warnings:
         for function in (functional.dropout, functional.dropout, F.dropout):
@@ -61,15 +63,6 @@ def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, m
             outs.append(function(x))
     assert len(warnings) == 1 and torch.equal(outs[0], outs[2])
     assert torch.equal(functional.dropout(x, key=key), x * 2 * fastdrop.keep_mask(x, 0.5, key))
-
-
-@pytest.mark.parametrize(("built", "reason"), [(False, "without nvcc"), (True, "driver too old")])
-def test_triton_streams_where_the_cuda_build_cannot(forgetful, monkeypatch, built, reason):
-    monkeypatch.setattr(_native, "has_cuda", lambda: built)
-    monkeypatch.setattr(_native._C, "cuda_load_error", lambda: "driver too old", raising=False)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    assert reason in _dispatch.why_not("native", GPU)
-    assert _dispatch.streamer("auto", GPU).__name__ == "fastdrop.kernels.stream"
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/mask.md"])

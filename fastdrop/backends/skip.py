@@ -1,4 +1,4 @@
-"""Layers that skip dropped channels on a CPU, in float32 or float64: torch's own, on each group's kept channels alone."""
+"""Layers that skip dropped channels on a CPU, in float32 or float64: torch's own, on each group's kept channels."""
 
 from collections.abc import Iterator
 

@@ -29,7 +29,7 @@ def own_key(key: Tensor | None, device: torch.device) -> Tensor:
 
 
 def key_on_host(index: int) -> Tensor | int:
-    """The value of `new_key` on this GPU, with no launch. A CUDA graph must draw anew at each replay, so it gets one."""
+    """The value of `new_key` on this GPU, with no launch. A CUDA graph gets one, to draw anew at each replay."""
     stream = private.current_stream(index)
     if stream and C.is_capturing(stream):
         return _draw(index)

@@ -27,7 +27,8 @@ import os, sys, ninja
 from torch.utils.cpp_extension import load
 os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
 name, source, folder, *flags = sys.argv[1:]
-load(name, [source], ["-O2", "-fvisibility=hidden", *flags], extra_ldflags=flags, build_directory=folder, with_cuda=False)
+options = ["-O2", "-fvisibility=hidden", *flags]
+load(name, [source], options, extra_ldflags=flags, build_directory=folder, with_cuda=False)
 """
 
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 from oracle import DTYPES, check, operands
 
-from fastdrop import _blocked, _native, _rule
+from fastdrop.backends import blocked, native, rule
 
 
 @pytest.fixture
 def several_blocks(monkeypatch):
-    firsts, stream = set(), _native.stream
-    monkeypatch.setattr(_rule, "BLOCKED_FROM", 1)
-    monkeypatch.setattr(_blocked, "BLOCK", 1000)
-    monkeypatch.setattr(_native, "stream", lambda *arguments: firsts.add(arguments[9]) or stream(*arguments))
+    firsts, elementwise = set(), native.elementwise
+    monkeypatch.setattr(rule, "BLOCKED_FROM", 1)
+    monkeypatch.setattr(blocked, "BLOCK", 1000)
+    monkeypatch.setattr(native, "elementwise", lambda *arguments: firsts.add(arguments[3]) or elementwise(*arguments))
     yield
     assert len(firsts) > 2
 
@@ -34,5 +34,5 @@ def test_each_gradient_with_a_cast_and_no_bias(several_blocks, activation, wante
 
 def test_a_block_is_no_larger_than_the_input():
     x, weight = torch.randn(2, 1001), torch.randn(4, 1001)
-    ((_, room, _),) = _blocked._blocks(weight, x)
+    ((_, room, _),) = blocked._blocks(weight, weight.shape, x)
     assert room.untyped_storage().nbytes() == x.nbytes

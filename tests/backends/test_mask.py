@@ -11,8 +11,10 @@ import triton.language as tl
 from oracle import DTYPES
 
 import fastdrop
-from fastdrop import _reference, _spec, functional
+from fastdrop import functional
+from fastdrop.backends import reference
 from fastdrop.kernels import mask as triton_mask
+from fastdrop.runtime.drop import threshold as threshold_of
 
 # Counter, key and output of Philox4x32-10, from Random123's known-answer tests.
 KNOWN_ANSWERS = [
@@ -32,7 +34,7 @@ def drawn(shape, p, key=None, device="cpu", dtype=torch.float32, **options):
 
 @pytest.mark.parametrize(("counter", "key", "output"), KNOWN_ANSWERS)
 def test_reference_philox(counter, key, output):
-    assert [int(word) for word in _reference.philox(torch.tensor(counter), torch.tensor(key))] == output
+    assert [int(word) for word in reference.philox(torch.tensor(counter), torch.tensor(key))] == output
 
 
 @triton.jit
@@ -72,8 +74,8 @@ def far_tile_kernel(out_ptr, key_ptr, first, threshold, GROUPING: tl.constexpr):
 @pytest.mark.torch_version
 def test_triton_positions_are_64_bit(triton_target, first, grouping):
     key, out = fastdrop.new_key(triton_target.device), torch.empty(32, 8, device=triton_target.device)
-    far_tile_kernel[(1,)](out, key, first, _spec.threshold(0.3), grouping)
-    assert torch.equal(out != 0, _reference.keep_blocks(first // 8 + torch.arange(32, device=key.device), 0.3, key))
+    far_tile_kernel[(1,)](out, key, first, threshold_of(0.3), grouping)
+    assert torch.equal(out != 0, reference.keep_blocks(first // 8 + torch.arange(32, device=key.device), 0.3, key))
 
 
 @pytest.mark.parametrize("p", [1e-5, 0.1, 0.5, 1 - 2**-17, 1 - 2**-16])
@@ -90,7 +92,7 @@ def test_threshold_rounds_per_block(target):
     """With p half a step above a lane's value, the blocks' dither alone decides the lanes that equal it."""
     key, blocks = fastdrop.new_key(target.device), torch.arange(2**19 // 8, device=target.device)
     p = 30000.5 / 65536
-    below, middle, above = (_reference.keep_blocks(blocks, q / 65536, key) for q in (30000, 30000.5, 30001))
+    below, middle, above = (reference.keep_blocks(blocks, q / 65536, key) for q in (30000, 30000.5, 30001))
     assert below.sum() > middle.sum() > above.sum()
     assert torch.equal(drawn(2**19, p, key, target.device), middle.flatten())
 

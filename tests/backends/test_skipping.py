@@ -6,17 +6,20 @@ from oracle import check, images, operands
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
-from fastdrop import _rule, _skip, functional
-from fastdrop._products import Conv
-from fastdrop._spec import Drop
+from fastdrop import functional
+from fastdrop.backends import rule, skip
+from fastdrop.backends.library import Conv
+from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.op import parse
+from fastdrop.runtime.traced import _backward
 
 
 @pytest.fixture
 def skipping(skipping_kernels, monkeypatch, launches):
     """A device on which every call that can skip does, and a check afterwards that one did."""
-    compactions, groups = [], _skip._groups
-    monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
-    monkeypatch.setattr(_skip, "_groups", lambda *arguments: compactions.append(1) or groups(*arguments))
+    compactions, groups = [], skip._groups
+    monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
+    monkeypatch.setattr(skip, "_groups", lambda *arguments: compactions.append(1) or groups(*arguments))
     # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     yield skipping_kernels.device
@@ -71,8 +74,11 @@ def test_a_dropped_channel_is_never_read(skipping):
 
 
 def test_the_cpu_does_only_the_kept_arithmetic(monkeypatch):
-    monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
-    monkeypatch.setattr("fastdrop._registry.is_watched", lambda: False)  # let the counter see inside the op
+    monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
+    monkeypatch.setattr("fastdrop.runtime.private.is_traced", lambda: False)
+    monkeypatch.setattr(
+        "fastdrop.runtime.traced.backward", lambda text, *rest: _backward(parse(text), rest[0], *rest[1])
+    )  # let the counter see inside the op
     tensors, key = operands("dropout_linear", width=100, rows=(8,)), fastdrop.new_key("cpu")
     with FlopCounterMode(display=False) as counter:
         functional.dropout_linear(**tensors, key=key, shared_dims=(0,)).sum().backward()
@@ -82,6 +88,9 @@ def test_the_cpu_does_only_the_kept_arithmetic(monkeypatch):
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_a_large_cpu_convolution_skips_by_default(channels_last):
     tensors = images("cpu", torch.float32, (2, 256, 32, 32), 256, (3, 3), channels_last)
-    drop = Drop(0.5, None, (2, 3), tensors["x"].stride(), 0, "auto")
-    assert _rule.before(drop, Conv((1, 1), (1, 1), (1, 1), 1), tensors["x"], tensors["weight"]) == "compact"
+    drop = Drop(0.5, None, (2, 3), (), Backend.NATIVE)
+    assert (
+        rule.before(drop, Conv((1, 1), (1, 1), (1, 1), 1), tensors["x"], tensors["weight"], torch.float32)
+        is rule.Method.SKIP_ON_CPU
+    )
     check("dropout_conv", tensors, 0.5, (2, 3), padding=1)

@@ -84,7 +84,7 @@ def test_groups_and_three_dimensions_stream(triton_target, launches, op):
     tensors = images(triton_target.device, torch.float32, (2, 4, 5, 5), 6, (3, 3))
     check(op, tensors | {"weight": tensors["weight"][:, :2]}, groups=2)
     check(op, images(triton_target.device, torch.float32, (2, 4, 4, 4, 4), 6, (2, 2, 2)))
-    assert set(names(launches)) == {"stream_kernel"}
+    assert set(names(launches)) == {"elementwise_kernel"}
 
 
 @ops

@@ -120,7 +120,9 @@ class TestOnGpu:
         x = torch.ones(rows, 4096 if op == "dropout_linear" else 16, device="cuda", dtype=torch.float16)
         weight = torch.ones((16, 4096) if op == "dropout_linear" else (4096, 16), device="cuda", dtype=torch.float16)
         tail = getattr(functional, op)(x, weight / 16, key=key)[-64:].float()
-        keep = fastdrop._reference.keep_blocks(2**29 + torch.arange(2**15, device="cuda"), 0.5, key).view(64, 4096)
+        keep = fastdrop.backends.reference.keep_blocks(2**29 + torch.arange(2**15, device="cuda"), 0.5, key).view(
+            64, 4096
+        )
         expected = keep.sum(1, keepdim=True).div(8).expand(64, 16) if op == "dropout_linear" else keep * 2.0
         torch.testing.assert_close(tail, expected.half().float(), rtol=0, atol=0)
         del x

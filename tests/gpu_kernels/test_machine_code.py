@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from benchmarks.kernel_report import SHARED_BYTES
-from fastdrop import _native
+from fastdrop.backends import native
 from fastdrop.kernels import tuning
 
 
@@ -36,7 +36,7 @@ def sampled(names, sample, *axes):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.slow
 def test_cuda_kernels_are_built_and_lean():
-    assert _native.has_cuda()
+    assert native.has_cuda()
     rows = {row["kernel"]: row for row in report("--families")}
     assert len(rows) == 3 and all(row["wide_loads"] and not row["spilled_bytes"] for row in rows.values())
     assert rows["cuda plain"]["per_element"] <= 16

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastdrop
-from fastdrop import _rule, functional
+from fastdrop import functional
+from fastdrop.backends import rule
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -169,7 +170,7 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize(("op", "shared_dims"), [*((op, ()) for op in EVERY_OP), ("dropout_linear", (0,))], ids=str)
 def test_opcheck(kernels, op, shared_dims, monkeypatch):
-    monkeypatch.setattr(_rule, "_skipping_pays", lambda *arguments: True)
+    monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
     options = {"activation": "gelu", "shared_dims": shared_dims} if op in OPS else {}
     with Recorder() as recorder:
         call(op, operands(op, kernels.device, width=8, outputs=8, rows=(2, 3)), **options).sum().backward()

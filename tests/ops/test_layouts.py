@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from oracle import ACTIVATIONS, OPS, check, operands, results, stock
 
 import fastdrop
-from fastdrop import _reference, functional
+from fastdrop import functional
+from fastdrop.backends import reference
 
 ops = pytest.mark.parametrize("op", OPS)
 
@@ -130,7 +131,7 @@ def test_positions_past_32_bits(kernels, shared_dims):
     functional.dropout(x, inplace=True, shared_dims=shared_dims, key=key)
     for row in (0, 2**15 - 1, 2**15, 2**16 - 1, 2**16):
         positions = torch.arange(row * 2**16, (row + 1) * 2**16, device=x.device) // (2**16 if shared_dims else 1)
-        keep = _reference.keep_blocks(positions // 8, 0.5, key).gather(1, positions[:, None] % 8)
+        keep = reference.keep_blocks(positions // 8, 0.5, key).gather(1, positions[:, None] % 8)
         assert torch.equal(x[row], keep.flatten().half() * 2)
     assert shared_dims or not torch.equal(x[0], x[2**16])
     del x
