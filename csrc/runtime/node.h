@@ -190,18 +190,16 @@ inline at::Tensor apply(const std::shared_ptr<const Plan>& plan, const at::Tenso
   if (!node) return results[0];
 
   node->key = std::move(own);
-  if (plan->in_place) {
-    autograd::rebase_history(results[0], node);
-  } else {
-    autograd::set_history(results, node);  // of what is only kept too: second derivatives run through it
-  }
+  if (!plan->in_place) autograd::set_history(results, node);  // of what is only kept too: second derivatives run through it
   node->kept.reserve(plan->kept.size());
   for (const int index : plan->kept) {
     const bool is_result = index >= int(inputs.size());
     node->kept.emplace_back(index < 0 ? at::Tensor() : is_result ? results[index - inputs.size()] : inputs[index], is_result);
   }
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
-  autograd::fire_node_creation_hooks(results[0].grad_fn());
+  autograd::fire_node_creation_hooks(plan->in_place ? autograd::rebase_history(results[0], node) : node);
+#else
+  if (plan->in_place) autograd::rebase_history(results[0], node);
 #endif
   return results[0];
 }

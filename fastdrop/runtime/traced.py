@@ -27,6 +27,9 @@ def _backward(op: Op, key: Tensor, grad: Tensor, *kept: Operand) -> list[Tensor]
 
 def _register(work: Pass, name: str) -> Callable[[str, Tensor, Sequence[Operand]], list[Tensor]]:
     def plan(key: Tensor, *arguments: Any) -> plans.Plan:
+        if torch.is_grad_enabled():  # the Function gives the results their history
+            with torch.no_grad():
+                return torch.no_grad()(plan(key, *arguments))
         *tensors, text = arguments
         op, recorder = parse(text), Recorder(key.device)
         if extension.MISSING or not op.is_recordable(key.device):

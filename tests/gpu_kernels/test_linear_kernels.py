@@ -22,7 +22,7 @@ def around(op, device, dtype, rows, columns, other):
 
 def check_fused(launches, op, device, dtype, rows, columns, other):
     check(op, around(op, device, dtype, rows, columns, other), activation="gelu" if other > 32 else None)
-    backward = ["both"] if op == "dropout_linear" and other <= 64 else ["masked"] * 2
+    backward = ["both", "sum"] if op == "dropout_linear" and other <= 64 else ["masked"] * 2
     assert [name.split("_")[0] for name, _, _ in launches] == ["masked", *backward]
 
 
@@ -62,9 +62,7 @@ def test_all_three_products_use_the_references_mask(triton_target, each_tile, op
 @pytest.mark.parametrize(("rows", "columns"), [(2100, 16), (9, 2104)])
 def test_a_long_sum_is_split(triton_target, launches, op, rows, columns):
     check(op, around(op, triton_target.device, torch.float16, rows, columns, 8))
-    assert any(
-        named["out_ptr"].dim() == 3 and len(named["out_ptr"]) > 1 for _, _, named in launches if "out_ptr" in named
-    )
+    assert any(named["M"] > 1 for name, _, named in launches if name == "sum_kernel")
 
 
 @pytest.mark.parametrize("wanted", ["x", "weight"])

@@ -28,7 +28,7 @@ def test_each_subset_of_parameters_and_requires_grad(kernels):
 def test_one_kernel_each_way(triton_target, launches, monkeypatch):
     monkeypatch.setattr(launch, "NARROW_OFFSETS", 0)
     check(NORM, operands(NORM, triton_target.device, width=128, rows=(9, 31)))
-    assert [name for name, _, _ in launches] == ["norm_kernel", "norm_backward_kernel"]
+    assert [name for name, _, _ in launches] == ["norm_kernel", "norm_backward_kernel", "sum_kernel"]
 
 
 @pytest.mark.parametrize("name", ["x", "residual", "weight"])

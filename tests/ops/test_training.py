@@ -92,7 +92,7 @@ def test_a_lossy_hook_leaves_the_mask_alone(kernels, op):
 
         return hooked
 
-    check(op, tensors, wrap=wrap)
+    check(op, tensors, p=0.5, wrap=wrap)  # bfloat16 holds the dropped tensor too
 
 
 def test_backward_under_another_autocast(kernels):

@@ -1,0 +1,215 @@
+"""Host time, launches and peak memory of forward plus backward over stock torch's, on the null GPU or a real one.
+
+../shared/nullgpu/run python -m benchmarks.host [--only REGEX] [--csv FILE]
+
+The null GPU runs no kernel, so its times are the host's alone. `--device cpu` gives wall time at 64 elements.
+"""
+
+import argparse
+import copy
+import csv
+import functools
+import importlib.util
+import itertools
+import random
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastdrop
+from benchmarks import models
+from fastdrop import functional
+from fastdrop.runtime import loader, plans
+
+Step = Callable[[], object]
+
+
+class Pair(NamedTuple):
+    ours: Step
+    stock: Step
+
+
+def _step(
+    forward: Callable[..., Tensor], inputs: list[Tensor], parameters: list[Tensor], autocast: bool = False
+) -> Step:
+    if autocast:
+        forward = torch.autocast("cuda", torch.bfloat16)(forward)
+    grad, leaves = torch.randn_like(forward(*inputs)), [t for t in inputs + parameters if t.requires_grad]
+    return lambda: torch.autograd.grad(forward(*inputs), leaves, grad)
+
+
+def _converted(stock: nn.Module) -> nn.Module:
+    return fastdrop.convert(copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()}))
+
+
+def _input(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    return torch.randn(shape, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
+
+
+def modules(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled: bool = False, amp: bool = False) -> Pair:
+    dtype = torch.float32 if amp else None
+    stock, inputs = make().to(dtype), [_input(*shape, dtype=dtype) for shape in shapes]
+    both = [torch.compile(model) if compiled else model for model in (_converted(stock), stock)]
+    return Pair(*(_step(model, inputs, list(stock.parameters()), amp) for model in both))
+
+
+def row(shape: tuple[int, ...], *makers: Callable[[], nn.Module], **options: bool) -> Callable[[], Pair]:
+    return lambda: modules(lambda: nn.Sequential(*(make() for make in makers)), shape, **options)
+
+
+def alone(*shape: int, module: bool = True) -> Pair:
+    ours, stock = (fastdrop.Dropout(0.1), nn.Dropout(0.1)) if module else (functional.dropout, nn.functional.dropout)
+    inputs = [_input(*shape)]
+    return Pair(_step(ours, inputs, []), _step(stock, inputs, []))
+
+
+def add_norm(*shape: int) -> Pair:
+    affine = list(nn.LayerNorm(shape[-1]).parameters())
+    inputs, size = [_input(*shape), _input(*shape)], shape[-1:]
+
+    def ours(x: Tensor, residual: Tensor) -> Tensor:
+        return functional.dropout_add_layer_norm(x, residual, size, *affine, p=0.1)
+
+    def stock(x: Tensor, residual: Tensor) -> Tensor:
+        return nn.functional.layer_norm(nn.functional.dropout(x, 0.1) + residual, size, *affine)
+
+    return Pair(_step(ours, inputs, affine), _step(stock, inputs, affine))
+
+
+def library(name: str, lengths: range = range(128, 129), batch: int = 32) -> Pair:
+    """A whole model in its default configuration. Each step takes the next length, and forgets the plans of the last."""
+    stock = models.MODELS[name](0.1, None, large=True).model
+    tokens = [torch.randint(models.VOCABULARY, (batch, length)) for length in lengths]
+    leaves = [parameter for parameter in stock.parameters() if parameter.requires_grad]
+
+    def step(model: nn.Module, batches: Iterator[Tensor], forgets: bool) -> object:
+        if forgets:
+            plans.forget()
+        return torch.autograd.grad(model(input_ids=next(batches)).last_hidden_state.mean(), leaves, allow_unused=True)
+
+    ours = functools.partial(step, _converted(stock), itertools.cycle(tokens), len(tokens) > 1)
+    return Pair(ours, functools.partial(step, stock, itertools.cycle(tokens), False))
+
+
+def _layer(kind: type, *sizes: Any, **options: Any) -> Callable[[], nn.Module]:
+    return functools.partial(kind, *sizes, **options)
+
+
+DROP, TOKENS, IMAGES = _layer(nn.Dropout, 0.1), (32, 128, 768), (32, 64, 28, 28)
+UP, DOWN, LORA = _layer(nn.Linear, 768, 3072), _layer(nn.Linear, 3072, 768), _layer(nn.Linear, 768, 16, bias=False)
+CONV = _layer(nn.Conv2d, 64, 64, 3, padding=1)
+ENCODER = _layer(nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True)
+DECODER = _layer(nn.TransformerDecoderLayer, 768, 12, 3072, batch_first=True)
+PRE_NORM = _layer(nn.TransformerEncoderLayer, 384, 6, 1000, activation="gelu", norm_first=True, batch_first=True)
+
+CASES: dict[str, dict[str, Callable[[], Pair]]] = {
+    "cuda": {
+        "dropout": lambda: alone(*TOKENS),
+        "dropout, functional": lambda: alone(333, 77, module=False),
+        "channel dropout": row(IMAGES, _layer(nn.Dropout2d, 0.1)),
+        "GELU, dropout": row(TOKENS, nn.GELU, DROP),
+        "ReLU, dropout": row(TOKENS, nn.ReLU, DROP),
+        "dropout, add, LayerNorm": lambda: add_norm(*TOKENS),
+        "dropout, add, LayerNorm, 50x1000": lambda: add_norm(50, 1000),
+        "dropout, rank-16 Linear": row(TOKENS, DROP, LORA),
+        "dropout, rank-16 Linear, 8192x4096": row((8192, 4096), DROP, _layer(nn.Linear, 4096, 16, bias=False)),
+        "dropout, rank-16 Linear, autocast": row(TOKENS, DROP, LORA, amp=True),
+        "dropout, wide Linear": row(TOKENS, DROP, UP),
+        "feed-forward, GELU": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP),
+        "feed-forward, ReLU": row(TOKENS, UP, nn.ReLU, DROP, DOWN, DROP),
+        "feed-forward, GELU, autocast": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP, amp=True),
+        "convolution, ReLU, dropout": row(IMAGES, CONV, nn.ReLU, DROP),
+        "SiLU, dropout, convolution": row(IMAGES, nn.SiLU, DROP, CONV),
+        "encoder layer": lambda: modules(ENCODER, TOKENS),
+        "encoder layer, norm first": lambda: modules(PRE_NORM, (7, 197, 384)),
+        "decoder layer": lambda: modules(DECODER, TOKENS, TOKENS),
+        "BERT-base": lambda: library("bert"),
+        "BERT-base, new lengths": lambda: library("bert", range(100, 131)),
+        "Llama with LoRA": lambda: library("llama_lora", batch=8),
+        "Llama with LoRA, new lengths": lambda: library("llama_lora", range(100, 131), 8),
+        "decoder layer, compiled": lambda: modules(DECODER, TOKENS, TOKENS, compiled=True),
+        "feed-forward, compiled": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP, compiled=True),
+    },
+    "cpu": {
+        "dropout": lambda: alone(64),
+        "dropout, functional": lambda: alone(64, module=False),
+        "channel dropout": row((2, 2, 4, 4), _layer(nn.Dropout2d, 0.1)),
+        "GELU, dropout": row((64,), nn.GELU, DROP),
+        "ReLU, dropout": row((64,), nn.ReLU, DROP),
+        "dropout, add, LayerNorm": lambda: add_norm(8, 8),
+        "dropout, Linear": row((8, 8), DROP, _layer(nn.Linear, 8, 8)),
+        "Linear, dropout": row((8, 8), _layer(nn.Linear, 8, 8), DROP),
+        "dropout, convolution": row((1, 4, 4, 4), DROP, _layer(nn.Conv2d, 4, 4, 3, padding=1)),
+    },
+}
+
+
+def _seconds(step: Step, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    return (time.perf_counter() - start) / repeats
+
+
+def host_times(pair: Pair, rounds: int) -> tuple[float, float]:
+    """Stock's microseconds, and the median ratio over turns that the two take in shuffled order."""
+    for step in pair:
+        _seconds(step, 35)  # every length has then been compiled for
+    repeats, shuffler, turns = max(3, round(0.004 / _seconds(pair.stock, 3))), random.Random(0), []
+    for _ in range(rounds):
+        times = {index: _seconds(pair[index], repeats) for index in shuffler.sample([0, 1], 2)}
+        turns.append((times[1] * 1e6, times[0] / times[1]))
+    return statistics.median(turn[0] for turn in turns), statistics.median(turn[1] for turn in turns)
+
+
+def peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def measure(name: str, device: str, rounds: int) -> dict[str, object]:
+    with torch.device(device):
+        pair = CASES[device][name]()
+    microseconds, ratio = host_times(pair, rounds)
+    found: dict[str, object] = {"case": name, "device": device, "runtime": "C++" if loader.runtime() else "Python"}
+    found |= {"stock_us": round(microseconds, 1), "time": round(ratio, 2), "launches": "", "peak": ""}
+    if device == "cuda":
+        found["peak"] = round(peak_bytes(pair.ours) / peak_bytes(pair.stock), 2)
+        if importlib.util.find_spec("nullgpu"):
+            found["launches"] = "{}/{}".format(
+                *(len(importlib.import_module("nullgpu").launches(step)) for step in pair)
+            )
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=list(CASES), default="cuda")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--csv", type=Path, help="append the results here")
+    options = parser.parse_args()
+    torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs both alike, and adds noise
+    torch.set_default_dtype(torch.bfloat16 if options.device == "cuda" else torch.float32)
+    for name in filter(re.compile(options.only).search, CASES[options.device]):
+        found = measure(name, options.device, options.rounds)
+        print(*(f"{value:<{38 if field == 'case' else 9}}" for field, value in found.items()), flush=True)
+        if options.csv:
+            with options.csv.open("a", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, list(found), lineterminator="\n")
+                if file.tell() == 0:
+                    writer.writeheader()
+                writer.writerow(found)
+
+
+if __name__ == "__main__":
+    main()
