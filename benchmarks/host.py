@@ -84,7 +84,7 @@ def add_norm(*shape: int) -> Pair:
 
 
 def library(name: str, lengths: range = range(128, 129), batch: int = 32) -> Pair:
-    """A whole model in its default configuration. Each step takes the next length, and forgets the plans of the last."""
+    """A whole model in its default configuration. With several lengths, each step plans anew for the next."""
     stock = models.MODELS[name](0.1, None, large=True).model
     tokens = [torch.randint(models.VOCABULARY, (batch, length)) for length in lengths]
     leaves = [parameter for parameter in stock.parameters() if parameter.requires_grad]
@@ -199,6 +199,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, help="append the results here")
     options = parser.parse_args()
     torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs both alike, and adds noise
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has no plans for cuDNN's attention
     torch.set_default_dtype(torch.bfloat16 if options.device == "cuda" else torch.float32)
     for name in filter(re.compile(options.only).search, CASES[options.device]):
         found = measure(name, options.device, options.rounds)

@@ -197,7 +197,8 @@ inline at::Tensor apply(const std::shared_ptr<const Plan>& plan, const at::Tenso
     node->kept.emplace_back(index < 0 ? at::Tensor() : is_result ? results[index - inputs.size()] : inputs[index], is_result);
   }
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
-  autograd::fire_node_creation_hooks(plan->in_place ? autograd::rebase_history(results[0], node) : node);
+  c10::intrusive_ptr<autograd::Node> attached = node;
+  autograd::fire_node_creation_hooks(plan->in_place ? autograd::rebase_history(results[0], node) : attached);
 #else
   if (plan->in_place) autograd::rebase_history(results[0], node);
 #endif
