@@ -6,9 +6,9 @@ ARGS ?=
 # Which tests run, as for `pytest -m`. ARGS=--exhaustive runs every combination of their parameters.
 MARKS ?= not slow
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cuda/*.*) csrc/runtime/launcher.h
 
-.PHONY: test lint demo bench kernel-report
+.PHONY: test lint demo bench bench-host kernel-report
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup -m '$(MARKS)' $(ARGS)
@@ -23,6 +23,13 @@ demo: $(VENV)/has-demo
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# On the null GPU, with the C++ runtime and without it; then on the CPU. NULLGPU= uses a real GPU instead.
+NULLGPU ?= ../shared/nullgpu/run
+bench-host: $(VENV)/has-bench
+	$(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)
+	FASTDROP_RUNTIME=0 $(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)
+	$(BIN)/python -m benchmarks.host --device cpu $(ARGS)
 
 kernel-report: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.kernel_report $(ARGS)

@@ -155,4 +155,4 @@ def add_norm_backward(drop: Drop, key: Tensor, operands: Operands, results: Oper
         terms = empty(grad, (programs, 2 * named["C"]), torch.float32)
     launch.launch(norm_backward_kernel, programs, *operands, *results[:2], terms, key, **named)
     if terms is not None:
-        add_terms(terms, named["C"], *results[2:], tall=True)
+        add_terms(terms, named["C"], results[2], results[3], tall=True)

@@ -39,18 +39,17 @@ Call to_call(const py::tuple& fields) {
   for (const py::handle argument : py::object(fields[1])) call.arguments.push_back(to_constant(argument));
   const auto& declared = call.op.schema().arguments();
   while (call.arguments.size() < declared.size()) call.arguments.push_back(declared[call.arguments.size()].default_value().value());
-  call.tensors = fields[2].cast<decltype(call.tensors)>();
+  for (const auto [position, slot] : py::dict(fields[2])) call.tensors.emplace_back(position.cast<int>(), slot.cast<int>());
   call.results = fields[3].cast<Ints>();
   return call;
 }
 
-// A step's `kind` is the index of its type among Program::Step's.
 Program to_program(py::handle source) {
   Program program{{}, source.attr("results").cast<Ints>(), source.attr("slot_count").cast<size_t>()};
   for (const py::handle entry : source.attr("steps")) {
-    const py::tuple fields = entry[py::int_(0)];
-    const auto add = [&](auto action) { program.steps.push_back({std::move(action), entry[py::int_(1)].cast<Ints>()}); };
-    switch (fields.attr("kind").cast<int>()) {
+    const py::tuple fields = entry[py::int_(1)];
+    const auto add = [&](auto action) { program.steps.push_back({std::move(action), entry[py::int_(2)].cast<Ints>()}); };
+    switch (entry[py::int_(0)].cast<int>()) {
       case 0: add(Allocate{fields[0].cast<int>(), to_layout(fields[1]), fields[2].cast<int>()}); break;
       case 1: add(Conform{fields[0].cast<int>(), to_layout(fields[1]), fields[2].cast<int>()}); break;
       case 2: add(to_call(fields)); break;

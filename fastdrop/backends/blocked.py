@@ -5,6 +5,7 @@ The dropped block stays in cache between the elementwise pass and torch's GEMM, 
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor,
 
 
 def dropout_layer_backward(
-    drop: Drop, linear: Linear, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
+    drop: Drop, linear: Linear, key: Tensor, operands: Operands, grad_x: Any, grad_weight: Operand
 ) -> None:
     (grad, x, weight), drop = operands, drop._replace(order=(0, 1))
     shape = linear.operand_shapes(grad, x, weight)[1]
@@ -50,8 +51,8 @@ def dropout_layer_backward(
     for first, block, (part, incoming, result) in _blocks(grad, shape, x, grad, x if grad_x is None else grad_x):
         # The kernel reads each element of the block before it writes the dropped input there.
         dropped = None if grad_weight is None else block
-        through, result = (None, None) if grad_x is None else (torch.mm(incoming, weight, out=block), result)
-        native.elementwise(drop, key, native.Operands(part, grad=through, out=dropped, grad_x=result), first)
+        through, target = (None, None) if grad_x is None else (torch.mm(incoming, weight, out=block), result)
+        native.elementwise(drop, key, native.Operands(part, grad=through, out=dropped, grad_x=target), first)
         if dropped is not None:
             total += incoming.t() @ dropped
     if grad_weight is not None:

@@ -32,7 +32,7 @@ class Dropout(Op):
 
     residual: ClassVar[int | None] = 1
 
-    def forward(self, key: Tensor, x: Tensor, residual: Operand = None, bias: Operand = None) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, key: Tensor, x: Tensor, residual: Operand = None, bias: Operand = None) -> list[Tensor]:
         out = elementwise.forward(self.drop, key, x, self.target, bias=bias, residual=residual)
         return [out, *snapshot(self.drop, self.keep, x)]
 
@@ -42,7 +42,7 @@ class Dropout(Op):
             return (0, 2) if count == 3 else (0,)
         return () if self.keep is Keep.NOTHING else (count,) if self.keep is Keep.DROPPED else (count + 1,)
 
-    def backward(self, key: Tensor, grads: Sequence[Any], x: Operand = None, bias: Operand = None) -> Grads:  # type: ignore[override]
+    def backward(self, key: Tensor, grads: Sequence[Any], x: Operand = None, bias: Operand = None) -> Grads:
         grad, (for_x, for_residual, for_bias) = grads[0], (*self.needs, False, False)[:3]
         grad_x = None
         if for_x or for_bias:
@@ -56,7 +56,7 @@ class Dropout(Op):
 class DropoutInPlace(Dropout):
     in_place: ClassVar[bool] = True
 
-    def forward(self, key: Tensor, x: Tensor, residual: Operand = None, bias: Operand = None) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, key: Tensor, x: Tensor, residual: Operand = None, bias: Operand = None) -> list[Tensor]:
         elementwise.launch(self.drop, key, Operands(x, out=x))
         return [x]
 

@@ -36,7 +36,7 @@ class DropoutLayer(Op):
     def is_recordable(self, device: torch.device) -> bool:
         return super().is_recordable(device) and self.method in (None, Method.GEMM)
 
-    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand) -> list[Tensor]:
         drop, layer, shape = self.drop, self.layer, self.layer.output_shape(x, weight)
         if self.method is None:
             dropped = elementwise.forward(drop, key, x, weight.dtype)
@@ -55,7 +55,7 @@ class DropoutLayer(Op):
         x = -1 if self.keep is Keep.NOTHING else 0 if self.keep is Keep.INPUT else 4
         return x, 1 if self.needs[0] or isinstance(self.layer, Conv) else -1
 
-    def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any) -> Grads:  # type: ignore[override]
+    def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any) -> Grads:
         grad, (for_x, for_weight, for_bias) = grads[0], self.needs
         grad_x = grad_weight = None
         if self.method is not None and self.drop.backend is not Backend.REFERENCE and (for_x or for_weight):
@@ -75,7 +75,7 @@ class DropoutLayer(Op):
 
     def _by_library(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any) -> tuple[Operand, Operand]:
         drop, layer, (for_x, for_weight, _) = self.drop, self.layer, self.needs
-        grad, second_order = (*grads, None)[:2]  # the second is the gradient of the kept tensor
+        grad, second_order = grads[0], (*grads, None)[1]  # the second is the gradient of the kept tensor
         shapes, has_dropped = layer.operand_shapes(grad, x, weight), self.keep is Keep.DROPPED
         grad_x, dropped = None, x if has_dropped else None
         if for_x:

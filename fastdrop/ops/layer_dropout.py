@@ -34,7 +34,7 @@ class LayerDropout(Op):
     def is_recordable(self, device: torch.device) -> bool:
         return super().is_recordable(device) and self.method is Method.GEMM
 
-    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, residual: Operand) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, residual: Operand) -> list[Tensor]:
         drop, shape = self.drop, self.layer.output_shape(x, weight)
         dtypes = [x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype), x.dtype]
         results = [empty(x, shape, dtype, drop.order) for dtype in dtypes[: 2 if drop.activation else 1]]
@@ -47,9 +47,9 @@ class LayerDropout(Op):
         both = isinstance(self.layer, Conv)
         return 0 if self.needs[1] or both else -1, 1 if self.needs[0] or both else -1, 5 if self.drop.activation else -1
 
-    def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any, saved: Operand) -> Grads:  # type: ignore[override]
+    def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any, saved: Operand) -> Grads:
         drop, layer, (for_x, for_weight, for_bias, for_residual) = self.drop, self.layer, self.needs
-        grad, second_order = (*grads, None)[:2]
+        grad, second_order = grads[0], (*grads, None)[1]
         shapes: Any = layer.operand_shapes(grad, x, weight) if for_x or for_weight else None
         grad_x = grad_weight = grad_bias = None
         if drop.backend is Backend.REFERENCE or not (for_weight or (for_x and not for_bias)):

@@ -30,7 +30,7 @@ class DropoutAddNorm(Op):
     eps: float
     dtypes: tuple[Any, ...]  # of x, the weight, the bias and the output
 
-    def forward(self, key: Tensor, x: Tensor, residual: Tensor, weight: Operand, bias: Operand) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, key: Tensor, x: Tensor, residual: Tensor, weight: Operand, bias: Operand) -> list[Tensor]:
         shapes = x.shape, x.shape, (*x.shape[: -self.rank], 2)
         dtypes = self.dtypes[3], torch.promote_types(x.dtype, residual.dtype), torch.float32
         results = [empty(x, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -42,7 +42,7 @@ class DropoutAddNorm(Op):
     def kept(self) -> Dims:
         return 5, 6, 2
 
-    def backward(self, key: Tensor, grads: Sequence[Any], total: Tensor, moments: Tensor, weight: Any) -> Grads:  # type: ignore[override]
+    def backward(self, key: Tensor, grads: Sequence[Any], total: Tensor, moments: Tensor, weight: Any) -> Grads:
         if self.drop.backend is Backend.REFERENCE:
             return self._differentiable_backward(key, grads, total, moments, weight)
         grad, total, moments, weight = map(contiguous, (grads[0], total, moments, weight))

@@ -44,7 +44,8 @@ def memory_order(x: Tensor) -> Dims:
     """The order that torch gives the result of an elementwise op on x."""
     if x.is_contiguous() and (x.dim() < 4 or x.stride(1) != 1):  # else it may be channels-last as well
         return tuple(range(x.dim()))
-    strides, order = torch.empty_like(x, device="meta").stride(), []
+    strides = torch.empty_like(x, device="meta").stride()
+    order: list[int] = []
     for dim, stride in enumerate(strides):  # Dynamo cannot sort symbolic strides
         outer = [d for d in order if strides[d] > stride or (strides[d] == stride and x.shape[dim] == 1)]
         order.insert(len(outer), dim)

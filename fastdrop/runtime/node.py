@@ -15,6 +15,7 @@ from fastdrop.runtime import extension, loader, private, traced
 from fastdrop.runtime.key import key_on_host, own_key
 from fastdrop.runtime.op import Grads, Op, Operand
 from fastdrop.runtime.plans import Plan
+from fastdrop.runtime.private import form, is_plain_backward
 from fastdrop.runtime.program import Key, Program
 from fastdrop.runtime.recorder import Recorder, conform, layout_of
 
@@ -45,15 +46,17 @@ class _Function(torch.autograd.Function):
 
 
 class _MarkDirty(_Function):
+    """Its key comes in a list, because autograd takes the first tensor for the one that is changed."""
+
     @staticmethod
-    def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
-        ctx.passes, ctx.key = passes, key
+    def forward(ctx: Any, passes: Any, key: Any, *inputs: Operand) -> Any:
+        ctx.passes, ctx.key = passes, key[0]
         ctx.mark_dirty(inputs[0])
         return inputs[0]
 
 
 # Function.apply itself only looks for torch.func, which has been sent elsewhere.
-_apply, _mark_dirty = (super(torch.autograd.Function, cls).apply for cls in (_Function, _MarkDirty))  # type: ignore[misc]
+_apply, _mark_dirty = (super(torch.autograd.Function, cls).apply for cls in (_Function, _MarkDirty))
 
 
 class Node:
@@ -63,15 +66,14 @@ class Node:
         self.op, self.name, self.in_place, self.device = op, type(op).__name__, op.in_place, inputs[0].device
         self.kept = op.kept() if any(op.needs) else ()
         self.forward: Any = None
+        self.kept_layouts: Any = ()
         self.backward: Program | None = None
         if extension.MISSING or not op.is_recordable(self.device):
-            self.results, self.gpu = op.forward, None
             return
         recorder = Recorder(self.device)
         buffers = recorder.inputs([layout_of(tensor) for tensor in inputs])
         results: list[Any] = op.forward(recorder.key(), *buffers)
         self.forward = recorder.finish(results)
-        self.results, self.gpu = self.forward.run, self.device.index
         if any(op.needs):
             self.kept_layouts = [layout_of((*buffers, *results, None)[index]) for index in self.kept]
             recorder, out = Recorder(self.device), results[0]
@@ -80,6 +82,13 @@ class Node:
             grad = conform(grad, out.shape, order, out.dtype)
             self.backward = recorder.finish(op.backward(recorder.key(), [grad], *kept))
 
+    def in_python(self) -> Plan:
+        self.results: Any = self.forward.in_python() if self.forward else self.op.forward
+        self.run_backward = self.backward and self.backward.in_python()
+        self.kept_forms = [layout and (*layout, self.device) for layout in self.kept_layouts]
+        self.gpu = self.device.index if self.forward else None
+        return self._apply_in_place if self.in_place else self._apply
+
     @cached_property
     def general(self) -> traced.Passes:
         return traced.passes_of(self.op)
@@ -87,33 +96,23 @@ class Node:
     def general_backward(self, key: Tensor, grads: Grads, kept: Grads) -> Grads:
         return self.general.gradients(key, grads, kept)
 
-    def gradients(self, key: Key, grads: Grads, kept: Grads) -> Grads:
-        if not is_dynamo_compiling() and self.backward and self._is_as_planned(grads, kept):
-            return self.backward.run(key, grads[0], *kept)
+    def gradients(self, key: Key, grads: Any, kept: Any) -> Grads:
+        # Not if backward is itself differentiated or traced, or if a hook has laid a kept tensor out anew.
+        if not is_dynamo_compiling() and self.run_backward and is_plain_backward() and form(grads[0]):
+            is_alone = len(grads) == 1 or all(grad is None for grad in grads[1:])
+            if is_alone and [*map(form, kept)] == self.kept_forms:
+                return self.run_backward(key, grads[0], *kept)
         key = key if isinstance(key, Tensor) else torch.full((1,), key, device=self.device)
         return (traced.passes_of(self.op) if is_dynamo_compiling() else self.general).gradients(key, grads, kept)
 
-    def _is_as_planned(self, grads: Any, kept: Any) -> bool:
-        """Not if backward is itself differentiated or traced, or if a hook has laid a kept tensor out anew."""
-        if (
-            torch.is_grad_enabled()
-            or private.mode_count()
-            or private.is_transformed()
-            or not private.is_plain(grads[0])
-        ):
-            return False
-        for tensor, layout in zip(kept, self.kept_layouts, strict=True):
-            if layout and not (private.is_plain(tensor) and tensor.device == self.device and layout.fits(tensor)):
-                return False
-        return len(grads) == 1 or all(grad is None for grad in grads[1:])
+    def _apply(self, key: Operand, *inputs: Any) -> Tensor:
+        own = key_on_host(self.gpu) if key is None and self.gpu is not None else own_key(key, self.device)
+        out = _apply(self, own, *inputs)
+        return out[0] if type(out) is tuple else out
 
-    def apply(self, key: Operand, *inputs: Any) -> Tensor:
-        own = own_key(key, self.device) if self.gpu is None or key is not None else key_on_host(self.gpu)
-        if not self.in_place:
-            out = _apply(self, own, *inputs)
-            return out[0] if type(out) is tuple else out
-        # Autograd refuses a leaf only after forward has run, so nothing is written until it has agreed.
-        out = _mark_dirty(self, own, *inputs)
+    def _apply_in_place(self, key: Operand, *inputs: Any) -> Tensor:
+        own = key_on_host(self.gpu) if key is None and self.gpu is not None else own_key(key, self.device)
+        out = _mark_dirty(self, [own], *inputs)  # autograd refuses a leaf here, before anything is written
         out.data_ptr()  # parts it from any lazy clone
         self.results(own, *inputs)
         return out
@@ -122,6 +121,8 @@ class Node:
 def _traced(passes: traced.Passes) -> Plan:
     def apply(key: Operand, *inputs: Any) -> Tensor:
         key = own_key(key, inputs[0].device)
+        if not any(passes.needs):
+            return passes.results(key, *inputs)[0]
         # Dynamo refuses to pass a Function one tensor twice, as `residual=x` would.
         seen = [any(tensor is earlier for earlier in inputs[:i]) for i, tensor in enumerate(inputs)]
         distinct = [t.view_as(t) if t is not None and again else t for t, again in zip(inputs, seen, strict=True)]
@@ -138,4 +139,4 @@ def bind(op: Op, *inputs: Operand) -> Plan:
     if private.is_traced():
         return _traced(traced.passes_of(op))
     node = Node(op, inputs)
-    return runtime.bind_plan(node) if node.forward and (runtime := loader.runtime()) else node.apply
+    return runtime.bind_plan(node) if node.forward and (runtime := loader.runtime()) else node.in_python()

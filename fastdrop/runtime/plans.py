@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastdrop.runtime import forcing, private
-from fastdrop.runtime.private import OTHER_KEYS, PLAIN_TYPES, address, dispatch_keys
+from fastdrop.runtime.private import form
 
 # It takes the planner's tensors. It must not hold on to those that the planner saw.
 Plan = Callable[..., Any]
@@ -22,12 +22,13 @@ _lock = threading.Lock()
 def _signature(*tensors: Any) -> object:
     """All that a plan may depend on but the options; None if no kernel could read the tensors."""
     found: Any = private.settings()
+    if found is None:
+        return None
     for tensor in tensors:
         if tensor is None:
-            found = found and (found,)
-        elif type(tensor) in PLAIN_TYPES and found and not dispatch_keys(tensor).raw_repr() & OTHER_KEYS:
-            layout = tensor.shape, tensor.stride(), tensor.dtype, not address(tensor) % 16
-            found = found, layout, tensor.get_device(), tensor.requires_grad
+            found = (found,)
+        elif layout := form(tensor):
+            found = found, layout, tensor.requires_grad
         else:
             return None
     return found

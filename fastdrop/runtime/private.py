@@ -59,11 +59,11 @@ def overrides_functions(cls: type[Tensor]) -> bool:
 
 # Tensors.
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 # Any of these marks a tensor whose values are not simply in its memory: sparse, batched, lazily negated...
-OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
-dispatch_keys = _C._dispatch_keys
+_OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
+_dispatch_keys = _C._dispatch_keys
 is_fake = torch._subclasses.fake_tensor.is_fake
 lazy_clone = torch._lazy_clone
 suggest_memory_format = torch._prims_common.suggest_memory_format
@@ -72,11 +72,11 @@ _storage_address = _C._data_address  # type: ignore[attr-defined]
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel may read this tensor's memory."""
-    if type(tensor) not in PLAIN_TYPES:
+    if type(tensor) not in _PLAIN_TYPES:
         return False
     if is_dynamo_compiling():
         return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided and not tensor.is_nested
-    return not dispatch_keys(tensor).raw_repr() & OTHER_KEYS
+    return not _dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
 
 
 def _address(tensor: Tensor) -> int:
@@ -84,6 +84,17 @@ def _address(tensor: Tensor) -> int:
 
 
 address = getattr(Tensor, "const_data_ptr", _address)  # data_ptr() would copy a lazily cloned tensor
+
+
+def form(tensor: Any) -> tuple[Any, ...] | None:
+    """A tensor's layout and device. None unless its values lie in its memory, judged much faster than by `is_plain`."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+        return None
+    try:
+        start = address(tensor)
+        return (tensor.shape, tensor.stride(), tensor.dtype, not start & 15, tensor.device) if start else None
+    except RuntimeError:  # it has no memory, or no strides
+        return None
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -112,6 +123,11 @@ def is_traced() -> bool:
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode AD is active."""
     return _is_in_transform() or forward_ad._current_level >= 0
+
+
+def is_plain_backward() -> bool:
+    """Whether nobody is differentiating, batching or tracing this backward."""
+    return not (torch.is_grad_enabled() or mode_count() or _is_in_transform() or forward_ad._current_level >= 0)
 
 
 def is_exporting() -> bool:
@@ -150,3 +166,14 @@ def memory_budget() -> float:
 
 def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
+
+
+def bypass_dispatcher(op: Any, kernel: Callable[..., Any], is_safe: Callable[..., bool]) -> Any:
+    """Lets calls of the op go straight to its Python kernel. Getting there would cost more than running it."""
+    dispatch = op._op
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        return kernel(*arguments) if not named and is_safe(*arguments) else dispatch(*arguments, **named)
+
+    op._op = call
+    return op

@@ -1,9 +1,10 @@
-"""One pass of an op as a list of steps, and their runner in Python. csrc/runtime/program.h runs the same steps.
+"""One pass of an op as a list of steps. csrc/runtime/program.h runs them, or else a Python function made from them.
 
 Steps read and write a row of tensors called slots, which starts with the inputs. Slot -1 stands for None.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from fastdrop.runtime.drop import Dims
 from fastdrop.runtime.private import address, current_stream
 
 Key = Tensor | int  # a number where the host knows it
-Slots = list[Any]
+Constant = Callable[[object], str]  # gives a value a name in the function's source
 
 
 class Layout(NamedTuple):
@@ -22,7 +23,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     aligned: bool = True  # whether it starts at a multiple of 16 bytes
 
-    def describes(self, tensor: Tensor) -> bool:
+    def describes(self, tensor: Any) -> bool:
         """Apart from alignment."""
         if tensor.dtype is not self.dtype or tensor.shape != self.shape:
             return False
@@ -32,7 +33,9 @@ class Layout(NamedTuple):
         )
 
     def fits(self, tensor: Tensor) -> bool:
-        return self.describes(tensor) and not (self.aligned and address(tensor) % 16)
+        shape, strides, dtype, aligned = self
+        usual = tensor.stride() == strides and tensor.dtype is dtype and tensor.shape == shape
+        return (usual or self.describes(tensor)) and not (aligned and address(tensor) % 16)
 
 
 class Function(NamedTuple):
@@ -43,6 +46,10 @@ class Function(NamedTuple):
     overload: str = ""
 
 
+def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
+    return tensor.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype).copy_(tensor)
+
+
 class Allocate(NamedTuple):
     """The C++ runtime takes the donor's memory instead, if nobody else holds it."""
 
@@ -50,13 +57,9 @@ class Allocate(NamedTuple):
     layout: Layout
     donor: int
 
-    @property
-    def kind(self) -> int:
-        return 0
-
-    def run(self, slots: Slots, key: Key, device: torch.device) -> None:
-        shape, strides, dtype, _ = self.layout
-        slots[self.slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    def line(self, name: Constant) -> str:
+        shape, strides, dtype = map(name, self.layout[:3])
+        return f"s{self.slot} = empty_strided({shape}, {strides}, dtype={dtype}, device=device)"
 
 
 class Conform(NamedTuple):
@@ -66,69 +69,71 @@ class Conform(NamedTuple):
     layout: Layout
     source: int
 
-    @property
-    def kind(self) -> int:
-        return 1
-
-    def run(self, slots: Slots, key: Key, device: torch.device) -> None:
-        tensor, layout = slots[self.source], self.layout
-        slots[self.slot] = tensor if layout.fits(tensor) else laid_out(tensor, layout)
+    def line(self, name: Constant) -> str:
+        source, layout = f"s{self.source}", name(self.layout)
+        return f"s{self.slot} = {source} if {layout}.fits({source}) else laid_out({source}, {layout})"
 
 
 class Call(NamedTuple):
     function: Function
     arguments: tuple[Any, ...]
-    tensors: tuple[tuple[int, int], ...]  # a position among the arguments, and the slot that goes there
+    tensors: dict[int, int]  # the slot for each position that takes a tensor
     results: Dims
 
-    @property
-    def kind(self) -> int:
-        return 2
-
-    def run(self, slots: Slots, key: Key, device: torch.device) -> None:
-        arguments, results = list(self.arguments), self.results
-        for position, slot in self.tensors:
-            arguments[position] = slots[slot]
-        returned = self.function.call(*arguments)
-        slots[results[0] : results[-1] + 1] = (returned,) if len(results) == 1 else returned
+    def line(self, name: Constant) -> str:
+        arguments = [f"s{self.tensors[i]}" if i in self.tensors else name(v) for i, v in enumerate(self.arguments)]
+        return f"{_names(self.results)} = {name(self.function.call)}({', '.join(arguments)})"
 
 
 class Kernel(NamedTuple):
     launch: Callable[..., None]  # from fastdrop._C
     operands: Dims
 
-    @property
-    def kind(self) -> int:
-        return 3
-
-    def run(self, slots: Slots, key: Key, device: torch.device) -> None:
-        index = device.index
-        arguments = [key, 0] if type(key) is int else [-1, address(key)]
-        arguments.append(torch.get_num_threads() if index is None else current_stream(index))
-        for slot in self.operands:
-            arguments.append(0 if slot < 0 else address(slots[slot]))
-        self.launch(*arguments)
+    def line(self, name: Constant) -> str:
+        addresses = ", ".join("0" if slot < 0 else f"address(s{slot})" for slot in self.operands)
+        return f"{name(self.launch)}(key, key_address, where, {addresses})"
 
 
+STEPS = Allocate, Conform, Call, Kernel  # in the order of the C++ runtime's
 Step = Allocate | Conform | Call | Kernel
 
 
-def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
-    return tensor.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype).copy_(tensor)
+def _names(slots: Sequence[int]) -> str:
+    return ", ".join("None" if slot < 0 else f"s{slot}" for slot in slots)
+
+
+def where(device: torch.device) -> Callable[[], int]:
+    """Gives a launch its number of threads or its stream."""
+    return torch.get_num_threads if device.type == "cpu" else partial(current_stream, device.index)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    return compile(source, "<fastdrop program>", "exec")
 
 
 class Program(NamedTuple):
-    steps: Sequence[tuple[Step, Sequence[int]]]  # each with the slots that are freed after it
+    steps: Sequence[tuple[int, Step, Sequence[int]]]  # each after its index in STEPS, and before the slots it frees
     results: Dims
+    input_count: int
     slot_count: int
     device: torch.device
 
-    def run(self, key: Key, *inputs: Tensor | None) -> list[Any]:
-        steps, results, count, device = self
-        slots: Slots = [None] * (count + 1)
-        slots[: len(inputs)] = inputs
-        for step, frees in steps:
-            step.run(slots, key, device)
-            for slot in frees:
-                slots[slot] = None
-        return [slots[slot] for slot in results]
+    def in_python(self) -> Callable[..., list[Any]]:
+        """run(key, *inputs). A loop over the steps would cost as much as a small kernel's launch."""
+        scope: dict[str, Any] = {"empty_strided": torch.empty_strided, "address": address, "laid_out": laid_out}
+        scope |= {"device": self.device, "find_where": where(self.device)}
+
+        def name(value: object) -> str:  # sizes stay out of the source, so that new ones compile nothing
+            scope[text := f"c{len(scope)}"] = value
+            return text
+
+        lines = [
+            f"def run(key, {_names(range(self.input_count))}):",
+            "where, key_address, held = find_where(), 0, key",
+            "if type(key) is not int: key, key_address = -1, address(held)",
+        ]
+        for _, step, frees in self.steps:
+            lines += [step.line(name), *(f"del s{slot}" for slot in set(frees))]
+        exec(_compiled("\n    ".join([*lines, f"return [{_names(self.results)}]"])), scope)
+        return scope.pop("run")

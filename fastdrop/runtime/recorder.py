@@ -6,13 +6,26 @@ at once when they are given real ones.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from fastdrop.runtime.drop import Dims, strides_in
 from fastdrop.runtime.private import address
-from fastdrop.runtime.program import Allocate, Call, Conform, Function, Kernel, Layout, Program, Step, laid_out
+from fastdrop.runtime.program import (
+    STEPS,
+    Allocate,
+    Call,
+    Conform,
+    Function,
+    Kernel,
+    Layout,
+    Program,
+    Step,
+    laid_out,
+    where,
+)
 
 _AS_STRIDED = Function(torch.as_strided, "as_strided")
 
@@ -57,8 +70,8 @@ class Buffer:
 
 class Recorder:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.layouts: list[Layout | None] = []
+        self.device, self.input_count = device, 0
+        self.layouts: list[Any] = []
         self.steps: list[tuple[Step, Sequence[int]]] = []  # each with the slots that it uses
 
     def buffer(self, layout: Layout | None) -> Any:
@@ -67,6 +80,7 @@ class Recorder:
 
     def inputs(self, layouts: Sequence[Layout | None]) -> list[Any]:
         """Here a layout of None is an operand that is absent."""
+        self.input_count = len(self.layouts) + len(layouts)
         return [buffer if buffer.layout else None for buffer in map(self.buffer, layouts)]
 
     def key(self) -> Any:
@@ -82,14 +96,14 @@ class Recorder:
         wanted = tuple(map(self.slot_of, results))
         alive, steps = {-1, *wanted}, []
         for step, used in reversed(self.steps):
-            steps.append((step, [slot for slot in used if slot not in alive]))
+            steps.append((STEPS.index(type(step)), step, [slot for slot in used if slot not in alive]))
             alive.update(used)
-        return Program(steps[::-1], wanted, len(self.layouts), self.device)
+        return Program(steps[::-1], wanted, self.input_count, len(self.layouts), self.device)
 
 
 def layout_of(tensor: Any) -> Layout | None:
     if tensor is None or isinstance(tensor, Buffer):
-        return tensor and tensor.layout
+        return None if tensor is None else tensor.layout
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, address(tensor) % 16 == 0)
 
 
@@ -106,8 +120,8 @@ def rehearsal(like: Any, work: Callable[[], object]) -> Callable[[], object]:
     work()
     read = {slot for _, used in recorder.steps for slot in used if 0 <= slot < known}
     recorder.steps[:0] = [(Allocate(slot, recorder.layouts[slot], -1), [slot]) for slot in read]
-    program, recorder.steps = recorder.finish([]), earlier
-    return lambda: program.run(0)
+    program, recorder.steps = recorder.finish([])._replace(input_count=0), earlier
+    return partial(program.in_python(), 0)
 
 
 def empty(like: Any, shape: Sequence[int], dtype: torch.dtype, order: Dims | None = None, donor: Any = None) -> Any:
@@ -150,7 +164,7 @@ def call(function: Function, *arguments: Any, results: int = 1) -> Any:
     constants = tuple(None if i in tensors else value for i, value in enumerate(arguments))
     buffers = [recorder.buffer(None) for _ in range(results)]
     slots = tuple(buffer.slot for buffer in buffers)
-    recorder.steps.append((Call(function, constants, tuple(tensors.items()), slots), (*tensors.values(), *slots)))
+    recorder.steps.append((Call(function, constants, tensors, slots), (*tensors.values(), *slots)))
     return buffers[0] if results == 1 else buffers
 
 
@@ -160,5 +174,6 @@ def issue(launch: Callable[..., None], key: Any, operands: Sequence[Any]) -> Non
         slots = tuple(-1 if operand is None else operand.slot for operand in operands)
         key.recorder.steps.append((Kernel(launch, slots), slots))
     else:
-        slots = tuple(-1 if operand is None else i for i, operand in enumerate(operands))
-        Kernel(launch, slots).run(list(operands), key, key.device)
+        launch(
+            -1, address(key), where(key.device)(), *[0 if tensor is None else address(tensor) for tensor in operands]
+        )

@@ -35,17 +35,21 @@ def _register(work: Pass, name: str) -> Callable[[str, Tensor, Sequence[Operand]
         if extension.MISSING or not op.is_recordable(key.device):
             return lambda *tensors: work(op, *tensors)
         program = recorder.finish(work(op, recorder.key(), *recorder.inputs([layout_of(t) for t in tensors])))
-        return runtime.bind_program(program) if (runtime := loader.runtime()) else program.run
+        return runtime.bind_program(program) if (runtime := loader.runtime()) else program.in_python()
 
     def fake(text: str, key: Tensor, tensors: Sequence[Operand]) -> list[Tensor]:
         return work(parse(text).using(Backend.SHAPES), key, *tensors)
 
+    def kernel(text: str, key: Tensor, tensors: Sequence[Operand]) -> list[Tensor]:
+        return plans.run(plan, (key, *tensors), (text,))
+
+    def is_unseen(text: str, key: Tensor, tensors: Sequence[Operand]) -> bool:
+        return not private.mode_count() and plans.signature(key, *tensors) is not None
+
     _LIBRARY.define(f"{name}(str op, Tensor key, Tensor?[] tensors) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(
-        name, lambda text, key, tensors: plans.run(plan, (key, *tensors), (text,)), "CompositeExplicitAutograd"
-    )
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastdrop::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fastdrop, name).default
+    return private.bypass_dispatcher(getattr(torch.ops.fastdrop, name).default, kernel, is_unseen)
 
 
 forward, backward = _register(_forward, "forward"), _register(_backward, "backward")

@@ -20,7 +20,7 @@ from model_zoo import (
     step,
     with_fastdrop_masks,
 )
-from oracle import kept_for_backward
+from oracle import kept_for_backward, storage_address
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -313,7 +313,7 @@ def test_three_adapters_keep_one_input(base_dtype, device):
     fastdrop.convert(layers)
     torch.testing.assert_close(step(case), expected)
     kept = kept_for_backward(lambda: [layer(x) for layer in layers], ignoring=layers.parameters())
-    assert [t.data_ptr() for t in kept if t.numel() >= x.numel()] == [x.data_ptr()]
+    assert [storage_address(t) for t in kept if t.numel() >= x.numel()] == [storage_address(x)]
 
 
 @pytest.mark.parametrize("name", MODELS)

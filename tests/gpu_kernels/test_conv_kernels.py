@@ -72,11 +72,11 @@ def test_every_window_sees_one_decision(triton_target, channels_last, channels):
 
 @ops
 @pytest.mark.parametrize("shared_dims", [(), (1,), (0, 3)], ids=str)
-def test_1x1_runs_on_the_dense_kernels(triton_target, launches, op, shared_dims):
+def test_1x1_runs_on_the_gemm_kernels(triton_target, launches, op, shared_dims):
     tensors = images(triton_target.device, torch.float16, (2, 24, 5, 3), 16, (1, 1), True)
     out = check(op, tensors, shared_dims=shared_dims)["out"]
     assert out.is_contiguous(memory_format=torch.channels_last)
-    assert all(name.startswith(("masked", "both")) for name in names(launches))
+    assert all(name.startswith(("masked", "both", "sum")) for name in names(launches))
 
 
 @ops
