@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fastdrop.conversion import _rules
+from fastdrop.conversion import _lora, _rules
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
 from fastdrop.sequential import FORWARDS, KINDS, LINEAR
 
@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 RULES = [
     Rule(nn.TransformerEncoderLayer, _rules.encoder_layer),
     Rule(nn.TransformerDecoderLayer, _rules.decoder_layer),
-    Rule("peft.tuners.lora.layer.Linear", _rules.lora_linear),
+    Rule("peft.tuners.lora.layer.Linear", _lora.lora_linear),
     Rule("transformers.models.*Output", _rules.bert_output),
     Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp),
     Rule("transformers.models.*DenseActDense", _rules.t5_dense),
