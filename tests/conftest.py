@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import pairwise
 import pytest
+import stand_ins
 import torch
 import torch_settings
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and not stand_ins.CURRENT:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 import fastdrop
@@ -41,7 +42,7 @@ class Target(NamedTuple):
 
     @property
     def interpreted(self):
-        return self.backend == "triton" and self.device == "cpu"
+        return self.backend == "triton" and self.device == "cpu" and not stand_ins.CURRENT
 
 
 def _build(name):
@@ -63,7 +64,8 @@ def pytest_sessionstart():
     assert loader.runtime() is not None, "the tests need the C++ runtime"
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(stand_ins)
     parser.addoption("--shard", type=int, nargs=2, default=(0, 1), help="I N: run every Nth test from the Ith")
     parser.addoption("--exhaustive", action="store_true", help="run every combination of parameters, not every pair")
 
@@ -144,6 +146,16 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(launch, "launch", spy)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def simulator():
+    """Under tests/simulated, Triton serves every call and ptxsim runs it. This is the list of its launches."""
+    if stand_ins.CURRENT != stand_ins.SIMULATOR:
+        yield None
+        return
+    with importlib.import_module("ptxsim").simulate() as launched, fastdrop.use_backend("triton"):
+        yield launched
 
 
 @pytest.fixture

@@ -1,0 +1,54 @@
+"""The 16-bit values of every Triton kernel as compiled. tests/stand_ins.py says how this folder runs."""
+
+import pytest
+import torch
+from oracle import NORM, check, images, operands
+
+pytestmark = pytest.mark.torch_version
+slow = pytest.mark.slow
+# One parameter with the case, because each pair is compiled separately.
+DTYPES = [torch.bfloat16, torch.float16]
+
+
+def in_both_dtypes(*cases, quick=()):
+    """Each case as bf16 and as fp16. Compiling is the cost, so `make test` has only the `quick` ones, as bf16."""
+    return pytest.mark.parametrize(
+        ("case", "dtype"),
+        [
+            pytest.param(case, dtype, marks=[] if case in quick and dtype is torch.bfloat16 else slow)
+            for case in (*quick, *cases)
+            for dtype in DTYPES
+        ],
+        ids=str,
+    )
+
+
+def names(simulator):
+    return {launch.name for launch in simulator}
+
+
+@in_both_dtypes(("silu", (1,), 16), ("relu", (0,), 13), quick=[("gelu", (), 24)])
+def test_elementwise(simulator, case, dtype):
+    activation, shared_dims, width = case
+    check("dropout", operands("dropout", dtype=dtype, width=width), shared_dims=shared_dims, activation=activation)
+    assert names(simulator) == {"elementwise_kernel"}
+
+
+@in_both_dtypes(quick=[48])
+def test_norm(simulator, case, dtype):
+    check(NORM, operands(NORM, dtype=dtype, width=case, rows=(3, 11)))
+    assert {"norm_kernel", "norm_backward_kernel"} <= names(simulator)
+
+
+@in_both_dtypes(("linear_dropout", "relu"), quick=[("dropout_linear", None)])
+def test_gemm(simulator, case, dtype):
+    op, activation = case
+    widths = (80, 16) if op == "dropout_linear" else (16, 80)
+    check(op, operands(op, "cpu", dtype, *widths, rows=(70,)), activation=activation)
+    assert "elementwise_kernel" not in names(simulator)
+
+
+@in_both_dtypes("dropout_conv", "conv_dropout")
+def test_convolution(simulator, case, dtype):
+    check(case, images("cpu", dtype, (2, 16, 5, 4), 16, (2, 2), channels_last=True), padding=(1, 0))
+    assert names(simulator) >= {"conv_kernel", "conv_weight_kernel"}
