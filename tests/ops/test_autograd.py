@@ -140,19 +140,3 @@ def test_follows_tf32_settings(kernels, op, tf32, scratch_settings):
         pytest.skip("TF32 exists only on a GPU")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     check(op, operands(op, "cuda", width=256, outputs=128, rows=(16, 32)))
-
-
-@pytest.mark.parametrize("op", ["dropout_linear", "dropout_conv"])
-@pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.torch_version
-def test_the_input_may_change_before_backward(kernels, op, activation):
-    def overwriting(function):
-        def call(x, **others):
-            hidden = x * 1
-            out = function(x=hidden, **others)
-            hidden.zero_()
-            return out
-
-        return call
-
-    check(op, operands(op, kernels.device), activation=activation, wrap=overwriting)

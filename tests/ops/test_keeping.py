@@ -1,0 +1,174 @@
+"""Whatever a caller may do to a tensor between the passes with stock layers, it may do with ours."""
+
+import numpy as np
+import pytest
+import torch
+from oracle import Masked, kept_for_backward, operands, results, stock, storage_address
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fastdrop
+from fastdrop import functional
+
+# A narrow Linear keeps its input, and a wide one the dropped tensor.
+LAYERS = [("dropout", 0), ("dropout_linear", 8), ("dropout_linear", 72), ("linear_dropout", 8), ("dropout_conv", 8)]
+layers = pytest.mark.parametrize(("op", "outputs"), [*LAYERS, ("conv_dropout", 8)])
+activations = pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+
+
+def both(op, device, **options):
+    key = fastdrop.new_key(device)
+    drop = Masked(0.5, key)
+    return lambda **t: getattr(functional, op)(**t, key=key, **options), lambda **t: stock(op, drop, **t, **options)
+
+
+def kept_bytes(function, ignoring=()):
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept_for_backward(function, ignoring))
+
+
+@layers
+@activations
+@pytest.mark.parametrize("frozen", [None, "x", "weight"])
+def test_a_change_is_harmless_wherever_it_is_for_stock_layers(kernels, op, outputs, activation, frozen):
+    original = operands(op, kernels.device, outputs=outputs, rows=(2, 3))
+    functions = both(op, kernels.device, activation=activation)
+
+    def gradients(function, changed):
+        leaves = {name: t.detach().requires_grad_(name != frozen) for name, t in original.items()}
+        tensors = {name: leaf * 1 for name, leaf in leaves.items()}
+        out = function(**tensors)
+        loss = out.sin().sum() if changed != "out" else out.sum()
+        with torch.no_grad():
+            (tensors | {"out": out})[changed].zero_()
+        return torch.autograd.grad(loss, [leaf for leaf in leaves.values() if leaf.requires_grad])
+
+    for changed in [*original, "out"]:
+        try:
+            expected = gradients(functions[1], changed)
+        except RuntimeError as error:
+            assert "inplace operation" in str(error)
+        else:
+            torch.testing.assert_close(gradients(functions[0], changed), expected, rtol=1e-4, atol=1e-4)
+
+
+def from_numpy(values):
+    buffer = values.numpy().copy()
+    return torch.from_numpy(buffer), lambda: buffer.fill(np.nan)
+
+
+def seen_by_numpy(values):
+    x = values.clone()
+    buffer = x.numpy()
+    return x, lambda: buffer.fill(np.nan)
+
+
+def from_inference(values):
+    with torch.inference_mode():
+        x = values * 1
+    return x, torch.inference_mode()(x.zero_)
+
+
+def shared(values):
+    x = values.clone().share_memory_()
+    return x, x.zero_
+
+
+def through_data(values):
+    x = values.clone()
+    return x, lambda: x.data.zero_()
+
+
+@pytest.mark.parametrize("source", [from_numpy, seen_by_numpy, from_inference, shared, through_data])
+@pytest.mark.parametrize(("op", "outputs"), [layer for layer in LAYERS if layer[0].startswith("dropout_")])
+@activations
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_input_that_autograd_cannot_watch(source, op, outputs, activation, compiled, fresh_compiler):
+    tensors, (ours, theirs) = operands(op, outputs=outputs), both(op, "cpu", activation=activation)
+    values = tensors.pop("x").detach()
+    expected, grad = results(lambda **t: theirs(x=values, **t), tensors)
+    x, overwrite = source(values)
+    out = (torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours)(x=x, **tensors)
+    overwrite()
+    torch.testing.assert_close(torch.autograd.grad(out, tensors["weight"], grad)[0], expected["weight"])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("activation", [[], [nn.ReLU()]], ids=["plain", "relu"])
+def test_a_residual_added_in_place(device, compiled, activation, fresh_compiler):
+    model = fastdrop.Sequential(*activation, nn.Dropout(), nn.Linear(8, 8, device=device))
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    x, found = torch.randn(5, 8, device=device, requires_grad=True), []
+    for add in (torch.Tensor.add, torch.Tensor.add_):
+        torch.manual_seed(1)
+        h = x * 1
+        found.append(torch.autograd.grad(add(h, run(h)).sin().sum(), [x, *model.parameters()]))
+    torch.testing.assert_close(*found)
+
+
+def test_adapters_in_a_wider_dtype_share_an_input_that_then_changes(device):
+    x = torch.randn(6, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    weight, key, found = torch.randn(4, 32, device=device, requires_grad=True), fastdrop.new_key(device), []
+    for changes in (False, True):
+        h = x * 1
+        out = functional.dropout_linear(h, weight, compute_dtype=torch.float32, key=key)
+        if changes:
+            h.relu_()
+        found.append(torch.autograd.grad(out.sum(), [x, weight]))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("outputs", [4, 72])
+@pytest.mark.parametrize("activation", [[], [nn.ReLU()]], ids=["plain", "relu"])
+def test_a_head_on_the_first_token_keeps_only_that(device, outputs, activation):
+    head = fastdrop.Sequential(*activation, nn.Dropout(), nn.Linear(32, outputs, device=device))
+    h = torch.randn(4, 50, 32, device=device, requires_grad=True) * 1
+    assert kept_bytes(lambda: head(h[:, 0]), head.parameters()) == h[:, 0].nbytes
+
+
+@pytest.mark.parametrize("outputs", [4, 72])
+def test_a_frozen_linear_keeps_nothing(kernels, outputs):
+    model = fastdrop.Sequential(nn.Dropout2d(), nn.Linear(8, outputs, device=kernels.device)).requires_grad_(False)
+    x = torch.randn(2, 3, 8, 8, device=kernels.device, requires_grad=True)
+    assert kept_bytes(lambda: model(x), model.parameters()) == 0
+
+
+@pytest.mark.parametrize("op", ["linear_dropout", "conv_dropout"])
+def test_a_bias_is_not_kept_without_an_activation(kernels, op):
+    tensors = operands(op, kernels.device)
+    kept = kept_for_backward(lambda: getattr(functional, op)(**tensors))
+    assert all(tensor.dim() > 1 for tensor in kept)
+
+
+@pytest.mark.parametrize("outputs", [16, 128])
+@activations
+def test_an_unrolled_layer_keeps_one_cast_weight(device, outputs, activation):
+    layers = [{"relu": nn.ReLU(), "gelu": nn.GELU(), None: nn.Identity()}[activation], nn.Dropout()]
+    layers.append(nn.Linear(128, outputs, device=device))
+    inputs = torch.randn(20, 2, 128, device=device, requires_grad=True).clone().unbind()
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (
+            kept_bytes(lambda model=model: [model(x) for x in inputs])
+            for model in (fastdrop.Sequential(*layers), nn.Sequential(*layers))
+        )
+    assert ours <= theirs
+
+
+def test_a_checkpoint_may_recompute_on_memory_of_another_kind(device):
+    """The hook makes the second call's x a part of something larger, which cannot be shared."""
+    tensors, (ours, theirs) = operands("dropout_linear", device), both("dropout_linear", device)
+    expected, grad = results(theirs, tensors)
+
+    def checkpointed(x, **others):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: torch.stack([t.detach()] * 2), lambda t: t[0]):
+            return checkpoint(lambda x: ours(x=x, **others), x * 1, use_reentrant=False)
+
+    torch.testing.assert_close(results(checkpointed, tensors, grad)[0], expected)
+
+
+def test_sharing_an_input_neither_copies_nor_moves_it(device):
+    x, weight = torch.randn(6, 32, device=device, requires_grad=True) * 1, torch.randn(4, 32, device=device)
+    before = storage_address(x)
+    kept = kept_for_backward(lambda: functional.dropout_linear(x, weight.requires_grad_()).sum().backward(), [weight])
+    assert [storage_address(tensor) for tensor in kept] == [before]
+    del kept
+    assert storage_address(x.detach().zero_()) == before
