@@ -3,6 +3,7 @@
 from fastdrop import functional
 from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
+from fastdrop.enabling import disable, enable, is_enabled
 from fastdrop.functional import keep_mask
 from fastdrop.layers import (
     ConvDropout1d,
@@ -33,8 +34,11 @@ __all__ = [
     "LinearDropout",
     "Sequential",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "functional",
+    "is_enabled",
     "keep_mask",
     "new_key",
     "revert",

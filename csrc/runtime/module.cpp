@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "node.h"
+#include "overrides.h"
 
 namespace py = pybind11;
 
@@ -163,5 +164,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("connect", [](uintptr_t address) { launcher = reinterpret_cast<const Launcher*>(address); });
   module.def("bind_plan", bind_plan);
   module.def("bind_program", [](py::object source) { return expose<run_program>(own(std::pair(to_program(source), source))); });
+  module.def("override_ops", [](const py::dict& overrides) {
+    return py::cpp_function([library = std::make_shared<torch::Library>(override_ops(overrides))] { library->reset(); });
+  });
   module.attr("signature") = expose<signature>();
 }

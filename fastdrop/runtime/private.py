@@ -1,21 +1,25 @@
 """Every private name of torch's that fastdrop uses."""
 
+import sys
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, TypeVar
 
 import torch
 import torch._functorch.config
+import torch.compiler.config
 import torch.fx.traceback
 import torch.nn.functional as F
 from torch import _C, Tensor
 from torch._C import _disabled_torch_function_impl
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as _module
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils.checkpoint import CheckpointPolicy
 
 # Keys of a module's __dict__. Reading that is several times cheaper than going through Module.__getattr__.
 MODULES = "_modules"
@@ -73,7 +77,7 @@ _storage_address = _C._data_address  # type: ignore[attr-defined]
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel may read this tensor's memory."""
     if type(tensor) not in _PLAIN_TYPES:
-        return False
+        return not is_dynamo_compiling() and is_stand_in(tensor)
     if is_dynamo_compiling():
         return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided and not tensor.is_nested
     return not _dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
@@ -177,3 +181,73 @@ def bypass_dispatcher(op: Any, kernel: Callable[..., Any], is_safe: Callable[...
 
     op._op = call
     return op
+
+
+# Kernels over torch's own ops.
+
+destroy_library = torch.library.Library._destroy
+_BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_frames: Any = _C._dynamo.eval_frame
+_CACHE_TAG = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
+_UNFORCED = _CACHE_TAG.env_value_force
+
+
+def by_position(op: Any, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    """A Python kernel is not given the arguments that have their defaults."""
+    return *given, *[named.get(spec.name, spec.default_value) for spec in op._schema.arguments[len(given) :]]
+
+
+def call_by_position(op: Any, kernel: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    named = {spec.name: value for spec, value in zip(op._schema.arguments, arguments, strict=True) if spec.kwarg_only}
+    with _C.DisableTorchFunction():  # it has had its turn
+        return kernel(*arguments[: len(arguments) - len(named)], **named)
+
+
+def composite_kernel(op: Any) -> Callable[..., Tensor]:
+    return partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def backend_kernel(op: Any, keys: Any) -> Callable[..., Tensor]:
+    return partial(op.redispatch, keys & _BELOW_BACKEND_SELECT)
+
+
+def has_python_dispatcher() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PythonDispatcher)
+
+
+def forget_dispatch(op: Any) -> None:
+    op._dispatch_cache.clear()
+
+
+def never_compiled(function: Function) -> Function:
+    """torch.compiler.disable, without its import of Dynamo and its cost at each call."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor."""
+    if type(tensor) not in (torch._subclasses.FakeTensor, FunctionalTensor) or is_exporting():
+        return False
+    is_strided = tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided and not tensor.is_nested
+    return is_strided and torch._guards.CompileContext.try_get() is not None
+
+
+def is_known(condition: bool) -> bool:
+    """Whether a condition on symbolic sizes holds for all that the graph will serve."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+
+
+def mark_last_op_recomputed() -> None:
+    if mode := torch.fx.experimental.proxy_tensor.get_proxy_mode():
+        next(iter(reversed(mode.tracer.graph.nodes))).meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def retag_compiled_graphs(tag: str | None) -> None:
+    """Drops the graphs in memory, and adds the tag to the keys of those on disk. Setting it would reach one thread."""
+    _CACHE_TAG.env_value_force = _UNFORCED
+    if tag is not None:
+        _CACHE_TAG.env_value_force = torch.compiler.config.cache_key_tag + tag
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()

@@ -1,0 +1,112 @@
+// Kernels over torch's own dropout and attention. fastdrop/runtime/overrides.py does the same in Python.
+#pragma once
+
+#include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/feature_dropout_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/feature_dropout_ops.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
+#include <c10/core/impl/PythonDispatcherTLS.h>
+#include <torch/library.h>
+
+#include "node.h"
+
+namespace fastdrop {
+
+// While one lives, this thread gets torch's kernels: a fallback must not call itself, nor torch's attention our dropout.
+class Inside {
+ public:
+  const bool is_nested = std::exchange(is_inside_, true);
+  ~Inside() { is_inside_ = is_nested; }
+
+ private:
+  static inline thread_local bool is_inside_ = false;
+};
+
+inline bool drops(const at::Tensor&, double p, bool train) { return train && p > 0 && p <= 1; }
+
+inline bool drops(const at::Tensor& query, const at::Tensor&, const at::Tensor&, const std::optional<at::Tensor>&, double p,
+                  bool, std::optional<double>, bool) {
+  return drops(query, p, true) && query.is_cpu();
+}
+
+// Undefined if the function returns None.
+template <class... Arguments>
+at::Tensor call_python(PyObject* function, const Arguments&... arguments) {
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::object owned[]{pybind11::cast(arguments)...};
+  PyObject* objects[sizeof...(Arguments)];
+  std::transform(std::begin(owned), std::end(owned), objects, [](const auto& object) { return object.ptr(); });
+  const auto result = pybind11::reinterpret_steal<pybind11::object>(
+      PyObject_Vectorcall(function, objects, sizeof...(Arguments), nullptr));
+  if (!result) {
+    python_error carried;
+    carried.persist();
+    throw std::move(carried);
+  }
+  return result.is_none() ? at::Tensor() : THPVariable_Unpack(result.ptr());
+}
+
+template <class Op, auto kStock, class Schema = typename Op::schema>
+class Override;
+
+template <class Op, auto kStock, class Result, class Input, class... Rest>
+class Override<Op, kStock, Result(Input, Rest...)> {
+ public:
+  // `overrides` has a Python Override for each op that is wanted, by name.
+  static void add(torch::Library& library, const pybind11::dict& overrides) {
+    if (!overrides.contains(Op::name)) return;
+    // Never released: a call may outlast the registration, and this file's statics outlast Python.
+    serve_ = pybind11::object(overrides[Op::name].attr("serve")).release().ptr();
+    decompose_ = pybind11::object(overrides[Op::name].attr("decompose")).release().ptr();
+    library.impl(Op::name, torch::dispatch(c10::DispatchKey::AutogradCPU, TORCH_FN(at_autograd)));
+    library.impl(Op::name, torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(at_autograd)));
+    library.impl(Op::name, torch::dispatch(c10::DispatchKey::BackendSelect, TORCH_FN(below_autograd)));
+  }
+
+ private:
+  static Result at_autograd(Input x, Rest... rest) {
+    const Inside inside;
+    const bool is_traced = c10::impl::PythonDispatcherTLS::get_state();
+    if (!inside.is_nested && drops(x, rest...) && (is_traced || is_plain(x))) {
+      if (at::Tensor out = call_python(serve_, x, rest...); out.defined()) return result(x, out);
+    }
+    if (!is_traced) return kStock(x, rest...);
+    at::Tensor out = call_python(decompose_, x, rest...);
+    return result(x, out);
+  }
+
+  static Result below_autograd(c10::DispatchKeySet keys, Input x, Rest... rest) {
+    const Inside inside;
+    if (!inside.is_nested && drops(x, rest...) && is_plain(x)) {
+      if (at::Tensor out = call_python(serve_, x, rest...); out.defined()) return result(x, out);
+    }
+    return Op::redispatch(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), x, rest...);
+  }
+
+  static Result result(Input x, at::Tensor& out) {
+    if constexpr (std::is_reference_v<Result>) {
+      return x;
+    } else {
+      return std::move(out);
+    }
+  }
+
+  static inline PyObject *serve_, *decompose_;
+};
+
+// The kernels stay registered for as long as the library lives.
+inline torch::Library override_ops(const pybind11::dict& overrides) {
+  namespace ops = at::_ops;
+  namespace stock = at::compositeimplicitautograd;
+  torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  Override<ops::dropout, stock::dropout>::add(library, overrides);
+  Override<ops::dropout_, stock::dropout_>::add(library, overrides);
+  Override<ops::feature_dropout, stock::feature_dropout>::add(library, overrides);
+  Override<ops::feature_dropout_, stock::feature_dropout_>::add(library, overrides);
+  Override<ops::scaled_dot_product_attention, stock::scaled_dot_product_attention>::add(library, overrides);
+  return library;
+}
+
+}  // namespace fastdrop

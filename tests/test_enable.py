@@ -1,0 +1,394 @@
+"""torch's own functions under `enable`, and `python -m fastdrop`."""
+
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import INDUCTOR
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import fastdrop
+from fastdrop import __main__ as command
+from fastdrop import functional
+from fastdrop.backends import rule
+from fastdrop.ops.aten import COMPILED_FROM
+
+pytestmark = pytest.mark.torch_version
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _disabled_afterwards():
+    yield
+    fastdrop.disable()
+
+
+def seeded(function, *arguments):
+    """Its result or its error, and the generator's state after it."""
+    torch.manual_seed(1)
+    try:
+        result = function(*arguments)
+    except (RuntimeError, NotImplementedError) as error:
+        result = str(error)
+    return result, torch.get_rng_state()
+
+
+def assert_same(actual, expected):
+    if isinstance(expected[0], str):
+        assert actual[0] == expected[0]
+    else:
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_left_to_torch(function):
+    stock = seeded(function)
+    fastdrop.enable()
+    assert_same(seeded(function), stock)
+
+
+def with_gradient(function, x):
+    x = x.detach().requires_grad_()
+    out = function(x.clone())
+    return out, out.stride(), torch.autograd.grad(out.square().sum(), x)
+
+
+def nodes_of(out):
+    seen, waiting = set(), [out.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+def count_ours(out):
+    return sum(name.startswith(("Fastdrop", "_Function", "_MarkDirty")) for name in nodes_of(out))
+
+
+FORMS = {
+    "module": (nn.Dropout(0.3), ()),
+    "module in place": (nn.Dropout(0.3, inplace=True), ()),
+    "F.dropout": (partial(F.dropout, p=0.3), ()),
+    "torch.dropout": (partial(torch.dropout, p=0.3, train=True), ()),
+    "torch.dropout_": (partial(torch.dropout_, p=0.3, train=True), ()),
+    "Dropout2d": (nn.Dropout2d(0.3), (2, 3)),
+    "Dropout2d in place": (nn.Dropout2d(0.3, inplace=True), (2, 3)),
+    "Dropout3d without a batch": (nn.Dropout3d(0.3), (1, 2, 3)),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_is_ours_with_and_without_autograd(device, form, layout):
+    function, dims = FORMS[form]
+    x = torch.randn(5, 7, 3, 9, device=device).contiguous(memory_format=layout)
+    expected = seeded(with_gradient, partial(functional.dropout, p=0.3, shared_dims=dims), x)
+    strides = with_gradient(function, x)[1]
+    fastdrop.enable()
+    assert_same(seeded(with_gradient, function, x), expected)
+    assert with_gradient(function, x)[1] == strides
+    with torch.inference_mode():
+        own = x.clone()
+        assert torch.equal(seeded(function, own)[0], expected[0][0])
+        assert torch.equal(own, expected[0][0] if "in place" in form or form.endswith("_") else x)
+
+
+def test_enabling_is_silent_and_counts_once_and_disabling_restores_torch(device, capfd):
+    x = torch.randn(99, device=device)
+    stock, ours = seeded(F.dropout, x), seeded(functional.dropout, x)
+    for _ in range(2):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            fastdrop.enable(), fastdrop.enable()
+        assert fastdrop.is_enabled()
+        assert_same(seeded(F.dropout, x), ours)
+        fastdrop.disable()
+        assert not fastdrop.is_enabled()
+        assert_same(seeded(F.dropout, x), stock)
+        fastdrop.disable()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_other_threads_are_served(device):
+    x, found = torch.randn(99, device=device), []
+    fastdrop.enable()
+    thread = threading.Thread(target=lambda: found.append(seeded(F.dropout, x)))
+    thread.start(), thread.join()
+    assert_same(found[0], seeded(functional.dropout, x))
+
+
+def test_an_error_reaches_the_caller_and_later_calls_are_served(device):
+    x = torch.randn(9, device=device, requires_grad=True)
+    fastdrop.enable()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        F.dropout(x, inplace=True)
+    assert count_ours(F.dropout(x)) == 1
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def _subclass(x):
+    out = F.dropout(x.as_subclass(Tagged))
+    return type(out) is Tagged, out.as_subclass(torch.Tensor)
+
+
+NOT_OURS = {
+    "eval": lambda x: (F.dropout(x, training=False) is x, F.dropout2d(x[None, None], training=False)),
+    "p=0": lambda x: (F.dropout(x, 0.0) is x, F.dropout(x, 0.0, inplace=True)),
+    "p=2": lambda x: torch.dropout(x, 2.0, True),
+    "p=-1": lambda x: torch.dropout_(x, -1.0, True),
+    "p=nan": lambda x: torch.feature_dropout(x, float("nan"), True),
+    "no channels": lambda x: torch.feature_dropout(x[0], 0.5, True),
+    "empty": lambda x: F.dropout(x[:0]),
+    "integer": lambda x: F.dropout(x.long()),
+    "complex": lambda x: F.dropout(x.cfloat()),
+    "sparse": lambda x: F.dropout(x.to_sparse()),
+    "meta": lambda x: F.dropout(x.to("meta")).stride(),
+    "nested": lambda x: F.dropout(torch.nested.nested_tensor([x, x[:2]])).unbind(),
+    "jagged": lambda x: F.dropout(torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged)).values(),
+    "subclass": _subclass,
+    "alpha": lambda x: F.alpha_dropout(x, training=True),
+    "torch.func": lambda x: torch.vmap(torch.func.grad(lambda x: F.dropout(x).sum()), randomness="different")(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("case", NOT_OURS)
+def test_what_no_kernel_serves_is_torchs(device, case, inference):
+    x = torch.randn(6, 11, device=device)
+    assert_left_to_torch(lambda: torch.inference_mode(inference)(NOT_OURS[case])(x.clone()))
+
+
+def test_a_wrapper_subclass_is_torchs(device):
+    x = torch.randn(6, 11, device=device)
+    assert_left_to_torch(lambda: F.dropout(TwoTensor(x, x + 1)).b)
+
+
+def test_fallbacks_do_not_call_themselves(device, monkeypatch):
+    monkeypatch.setattr(rule, "why_not", lambda backend, device: "no compiler")
+    monkeypatch.setattr(rule, "_warn_once", lambda device: None)
+    x = torch.randn(6, 11, device=device)
+    assert_left_to_torch(lambda: [F.dropout(x), functional.dropout(x), functional.dropout(x, shared_dims=(1,))])
+
+
+@pytest.mark.parametrize("mkldnn", [True, False])
+def test_lstm_drops_between_layers(mkldnn, scratch_settings):
+    torch.backends.mkldnn.enabled = mkldnn
+    lstm = nn.LSTM(4, 8, num_layers=3, dropout=0.5)
+    fastdrop.enable()
+    assert count_ours(lstm(torch.randn(5, 2, 4))[0]) == 2
+
+
+def _save_products(context, op, *arguments, **named):
+    return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+CHECKPOINTS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "nested": lambda block, x: checkpoint(partial(checkpoint, block, use_reentrant=False), x, use_reentrant=True),
+    "selective": partial(
+        checkpoint, use_reentrant=False, context_fn=partial(create_selective_checkpoint_contexts, _save_products)
+    ),
+}
+
+
+def _block(device):
+    layers = nn.Linear(8, 8), nn.Dropout(0.3), nn.Tanh(), nn.Dropout1d(0.2)
+    return nn.Sequential(*layers, nn.TransformerEncoderLayer(8, 2, 16, 0.2, batch_first=True)).to(device)
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_checkpoints_give_the_plain_gradients(device, kind):
+    block, x = _block(device), torch.randn(3, 9, 8, device=device, requires_grad=True)
+
+    def gradients(function):
+        block.zero_grad()
+        function(x).sin().sum().backward()
+        return [parameter.grad for parameter in block.parameters()]
+
+    fastdrop.enable()
+    torch.testing.assert_close(seeded(gradients, partial(CHECKPOINTS[kind], block)), seeded(gradients, block))
+
+
+def test_second_and_forward_derivatives_use_the_same_mask(device):
+    x = torch.randn(40, device=device, requires_grad=True)
+    fastdrop.enable()
+    out = seeded(F.dropout, x)[0]
+    (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(grad.sum(), x)[0], 8.0 * (out != 0))
+    with forward_ad.dual_level():
+        dual = seeded(F.dropout, forward_ad.make_dual(x, torch.ones_like(x)))[0]
+        torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, 2.0 * (out != 0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_jit_trace_holds_torchs_ops(device):
+    fastdrop.enable()
+    traced = torch.jit.trace(lambda x: F.dropout(x), torch.randn(9, device=device), check_trace=False)
+    assert {node.kind() for node in traced.graph.nodes()} == {"prim::Constant", "aten::dropout"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_graphs_are_torchs(device, strict):
+    class Model(nn.Module):
+        def forward(self, x):
+            return F.dropout(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), training=False) + F.dropout(x)
+
+    def code():
+        program = torch.export.export(Model(), (torch.ones(1, 2, 64, 64, device=device),), strict=strict)
+        return program.graph_module.code, program.run_decompositions().graph_module.code
+
+    stock = code()
+    fastdrop.enable()
+    assert code() == stock
+
+
+def _compiled_ops(function, *inputs):
+    found = []
+
+    def note(graph, _inputs):
+        found.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    torch.compile(function, backend=aot_autograd(fw_compiler=note), fullgraph=True)(*inputs)
+    return found
+
+
+def test_compiled_graphs_follow_enable_and_disable(device, fresh_compiler):
+    x = torch.randn(COMPILED_FROM, device=device)
+    compiled = torch.compile(lambda x: F.dropout(x), backend="aot_eager", fullgraph=True)
+    stock = seeded(compiled, x)
+    fastdrop.enable()
+    assert_same(seeded(compiled, x), seeded(functional.dropout, x) if device == "cpu" else stock)
+    fastdrop.disable()
+    assert_same(seeded(compiled, x), stock)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_compiler_keeps_what_it_does_better(device, mode, fresh_compiler):
+    def function(x):
+        attended = F.scaled_dot_product_attention(x, x, x)
+        return F.dropout(x[0, 0, 0]) + F.dropout2d(x) + F.dropout(attended, training=False)
+
+    with mode():
+        x = torch.randn(1, 2, 64, 64, device=device)
+        stock = _compiled_ops(function, x)
+        fastdrop.enable()
+        assert _compiled_ops(function, x) == stock
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
+@pytest.mark.parametrize("budget", [0.0, 0.5, 1.0])
+def test_compiled_backward_uses_forwards_masks(device, backend, budget, fresh_compiler):
+    def function(x, weight):  # linear in x, so that x . gradient is the sum of the output
+        hidden = F.dropout(x * weight) - F.dropout(x * weight, inplace=True)
+        return F.dropout1d(checkpoint(lambda x: F.dropout(x) * weight, hidden, use_reentrant=False)) * weight
+
+    fastdrop.enable()
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        for rows in (70, 90):
+            x, weight = (torch.randn(rows, 64, device=device, requires_grad=True) for _ in range(2))
+            out = compiled(x, weight)
+            torch.testing.assert_close(torch.autograd.grad(out.sum(), (x, weight))[0] * x, out)
+            assert 0.05 < (out != 0).float().mean() < 0.2
+
+
+def test_dynamo_leaves_the_kernels_alone_after_a_graph_break(device, fresh_compiler):
+    lstm, x, graphs = nn.LSTM(4, 8, num_layers=2, dropout=0.5), torch.randn(5, 2, 4), []
+    fastdrop.enable()
+    compiled = torch.compile(lambda x: lstm(x)[0], backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same(seeded(compiled, x), seeded(lambda: lstm(x)[0]))
+    assert not graphs
+
+
+@pytest.mark.slow
+def test_graphs_on_disk_are_kept_apart(fresh_compiler):
+    x, tag, found = torch.randn(COMPILED_FROM), torch.compiler.config.cache_key_tag, []
+
+    def is_ours():
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        with torch.profiler.profile() as profile:
+            torch.compile(lambda x: F.dropout(x) + 1)(x)
+        is_hit = counters["aot_autograd"]["autograd_cache_hit"] > before
+        found.append((any(event.name == "fastdrop::forward" for event in profile.events()), is_hit))
+
+    for switch in (fastdrop.disable, fastdrop.enable) * 2:
+        switch()
+        thread = threading.Thread(target=is_ours)  # torch's settings are for one thread
+        thread.start(), thread.join()
+    assert [ours for ours, _ in found] == [False, True] * 2 and found[2][1] and found[3][1]
+    fastdrop.disable()
+    assert torch.compiler.config.cache_key_tag == tag
+
+
+PROGRAM = """
+import sys, torch, beside
+node = torch.nn.functional.dropout(torch.ones(4, requires_grad=True)).grad_fn
+print(__name__, node.name(), sys.argv[1:], sys.argv[0] == __file__)
+"""
+PRINTED = "__main__ FastdropDropoutBackward ['-m', '--lr', '1'] True\n"
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    (tmp_path / "beside.py").touch()
+    (tmp_path / "train.py").write_text(PROGRAM)
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    yield tmp_path / "train.py"
+    sys.modules.pop("beside", None)
+
+
+def test_a_script_runs_under_enable(script, capsys):
+    assert command.main([str(script), "-m", "--lr", "1"]) == 0
+    assert capsys.readouterr().out == PRINTED
+
+
+def test_a_module_runs_under_enable(script, capsys):
+    sys.path[0] = str(script.parent)
+    assert command.main(["-m", "train", "-m", "--lr", "1"]) == 0
+    assert capsys.readouterr().out == PRINTED
+
+
+def test_a_scripts_exit_status_is_passed_on(script):
+    script.write_text("raise SystemExit(3)")
+    with pytest.raises(SystemExit, match="3"):
+        command.main([str(script)])
+
+
+@pytest.mark.parametrize(("arguments", "message"), [(["-m"], "usage"), (["-x"], "usage"), (["absent.py"], "no file")])
+def test_a_bad_command_line_is_explained(arguments, message, capsys):
+    assert command.main(arguments) == 2
+    assert message in capsys.readouterr().err and not fastdrop.is_enabled()
+
+
+def test_no_arguments_run_the_self_check(monkeypatch):
+    monkeypatch.setattr(command.selfcheck, "main", lambda: 7)
+    assert command.main([]) == 7 and not fastdrop.is_enabled()
+
+
+@pytest.mark.slow
+def test_torchrun_starts_each_rank_under_enable(script):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    line = [*torchrun, "--nproc-per-node=2", "-m", "fastdrop", str(script), "-m", "--lr", "1"]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("FastdropDropoutBackward") == 2
