@@ -51,7 +51,8 @@ const Driver& driver() {
   return the;
 }
 
-// Unlike CUDA's runtime, the driver gives a new thread no context.
+// Unlike CUDA's runtime, the driver gives a new thread no context. The runtime takes that for device 0, so only that
+// device's context may stay behind.
 class OnDevice {
  public:
   explicit OnDevice(int device) {
@@ -61,13 +62,15 @@ class OnDevice {
     driver().get_context(&previous_);
     driver().primary_context(&context, device);
     driver().set_context(context);
+    restores_ = previous_ || device != 0;
   }
   ~OnDevice() {
-    if (previous_) driver().set_context.function(previous_);
+    if (restores_) driver().set_context.function(previous_);
   }
 
  private:
   void* previous_ = nullptr;
+  bool restores_ = false;
 };
 
 // OpenMP's threads do not survive a fork, and the child would wait for them for ever.
@@ -80,6 +83,7 @@ void run(const Launch* launch, const void* const* pointers, int64_t key, const v
   words[0] = key, words[1] = reinterpret_cast<uintptr_t>(key_address);
   for (int i = 0; i < launch->pointers; ++i) words[2 + i] = reinterpret_cast<uintptr_t>(pointers[i]);
   if (launch->on_host) return launch->on_host(words, forked ? 1 : int(where));
+  if (launch->blocks == 0) return;  // as Triton's launcher does; the driver would refuse
 
   void* parameters[kMostWords];
   for (size_t i = 0; i < launch->parameters.size(); ++i) parameters[i] = words + launch->parameters[i];

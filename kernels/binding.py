@@ -16,7 +16,9 @@ _KEY_WORDS = {"key_value": 0, "key_ptr": 1}  # as csrc/launch.h lays the words o
 def _load(compiled: Any, device: int) -> tuple[int, int]:
     """The function, and the number of its parameters."""
     metadata = compiled.metadata
-    assert metadata.num_ctas == 1 and not metadata.global_scratch_size, "only a plain launch can be recorded"
+    scratch = metadata.global_scratch_size + metadata.profile_scratch_size
+    assert metadata.num_ctas == 1 and not scratch, "only a plain launch can be recorded"
+    assert compiled.src.signature.get("key_value", "i64") == "i64", "key_value must be annotated as tl.int64"
     header = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
     assert header is not None
     return C.Module(compiled.asm["cubin"], device).function(metadata.name, metadata.shared), header[1].count(".param")

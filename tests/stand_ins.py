@@ -56,7 +56,8 @@ class Child:
         arguments = [sys.executable, "-m", "pytest", *files, "--exhaustive", f"--serve={requests},{answers}"]
         self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command(stand_in), "PYTEST_ADDOPTS=", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *arguments],
+            [*command(stand_in), *arguments],
+            env=os.environ | {"PYTEST_ADDOPTS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
             cwd=TESTS.parent,
             stdout=self.output,
             stderr=subprocess.STDOUT,
