@@ -1,0 +1,103 @@
+// Copies between strided tensors and the layouts that matmul reads and writes. All padding is zero.
+#pragma once
+
+#include "../scratch.h"
+#include "formats.h"
+#include "matmul.h"
+
+namespace fastdrop {
+namespace {
+
+// Rows are whole vectors long.
+template <class A>
+Matrix<A> take_matrix(Carver& carver, int64_t rows, int64_t columns) {
+  const int64_t stride = round_up(columns, kLanes<A>);
+  return {carver.take<A>(rows * stride), stride};
+}
+
+// `depth` counts elements.
+template <class Format, class A = typename Format::Word>
+Panels<A> take_panels(Carver& carver, int64_t depth, int64_t columns) {
+  // An odd number of vectors starts neighbouring panels in different cache sets.
+  const int64_t words = divide_up(depth, Format::kPack) | 1;
+  return {carver.take<A>(words * round_up(columns, kLanes<A>)), words};
+}
+
+// As a left-hand operand.
+template <class Format, class A, class T>
+FD_NOINLINE void pack_rows(Matrix<A> to, Matrix<const T> from, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; j += kLanes<A>) {
+      Format::put(to.at(i), j, load_some<A>(from.at(i, j), from.column, columns - j));
+    }
+  }
+}
+
+// As a right-hand operand that is summed over its rows.
+template <class Format, class A, class T>
+FD_NOINLINE void pack_panels(Panels<A> to, Matrix<const T> from, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; i += Format::kPack) {
+    for (int64_t j = 0; j < columns; j += kLanes<A>) {
+      Vector<A> values[Format::kPack];
+      FD_UNROLL
+      for (int r = 0; r < Format::kPack; ++r) {
+        values[r] = i + r < rows ? load_some<A>(from.at(i + r, j), from.column, columns - j) : Vector<A>{};
+      }
+      store(to.at(i / Format::kPack, j / kLanes<A>), Format::interleave(values));
+    }
+  }
+}
+
+// Turns kLanes rows of words into one panel.
+template <class A>
+FD_NOINLINE void transpose_panel(A* to, Matrix<A> from, int64_t words) {
+  for (int64_t k = 0; k < words; k += kLanes<A>) {
+    Vector<A> square[kLanes<A>];
+    FD_UNROLL
+    for (int i = 0; i < kLanes<A>; ++i) square[i] = load(from.at(i) + k);
+    transpose(square);
+    FD_UNROLL
+    for (int i = 0; i < kLanes<A>; ++i) store(to + (k + i) * kLanes<A>, square[i]);
+  }
+}
+
+// A right-hand operand that is summed over its columns.
+template <class Format, class A = typename Format::Word>
+class Transposed {
+ public:
+  Transposed(Carver& carver, int64_t rows, int64_t columns)
+      : columns_(columns),
+        staged_(take_matrix<A>(carver, kLanes<A>, divide_up(columns, Format::kPack))),
+        panels_(take_panels<Format>(carver, staged_.row * Format::kPack, rows)) {}
+
+  template <class T>
+  void pack(Matrix<const T> from, int64_t rows) {
+    for (int64_t i = 0; i < rows; i += kLanes<A>) {
+      const int64_t count = least(rows - i, kLanes<A>);
+      pack_rows<Format>(staged_, from.from(i), count, columns_);
+      if (count < kLanes<A>) std::memset(staged_.at(count), 0, (kLanes<A> - count) * staged_.row * sizeof(A));
+      transpose_panel(panels_.at(0, i / kLanes<A>), staged_, staged_.row);
+    }
+  }
+
+  // `row` is a multiple of kLanes.
+  Panels<A> from(int64_t row) const { return panels_.from(0, row / kLanes<A>); }
+
+ private:
+  int64_t columns_;
+  Matrix<A> staged_;
+  Panels<A> panels_;
+};
+
+// Writes sums out, times factors[i * factor_stride] in row i.
+template <class A, class T>
+FD_NOINLINE void unpack(Matrix<T> to, Matrix<A> from, int64_t rows, int64_t columns, const A* factors,
+                        int64_t factor_stride = 0) {
+  for (int64_t i = 0; i < rows; ++i) {
+    const A factor = factors[i * factor_stride];
+    for (int64_t j = 0; j < columns; j += kLanes<A>) store_some<A>(to.at(i) + j, load(from.at(i) + j) * factor, columns - j);
+  }
+}
+
+}  // namespace
+}  // namespace fastdrop
