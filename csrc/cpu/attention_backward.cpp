@@ -8,7 +8,6 @@
 #include "attention/mask_gradient.h"
 #include "attention/scores.h"
 #include "attention/tile_mask.h"
-#include "parallel.h"
 
 namespace fastdrop {
 namespace {
@@ -235,13 +234,13 @@ void FD_ISA::attention_backward(const AttentionJob& job, int threads) {
     using Pass = Backward<decltype(element), decltype(format)>;
     const Schedule schedule(job, threads, shared_by_batch_only(job.grad_mask));
     const Scratch scratch(schedule.parts, [&](Carver& carver) { Pass{schedule, 0, carver}; });
-    parallel(schedule.parts, [&](int part) {
+    schedule.each_part([&](int part) {
       Carver carver = scratch.carver(part);
       Pass pass(schedule, part, carver);
       schedule.each_block(part, [&](const Block& block, bool new_keys) { pass.run(block, new_keys); });
     });
     if (schedule.parts == 1) return;
-    parallel(schedule.parts, [&](int part) {
+    schedule.each_part([&](int part) {
       Carver carver = scratch.carver(part);
       Pass(schedule, part, carver).merge();
     });

@@ -2,7 +2,6 @@
 // instruction set, as FD_ISA.
 #include "attention/scores.h"
 #include "attention/tile_mask.h"
-#include "parallel.h"
 
 namespace fastdrop {
 namespace {
@@ -102,7 +101,7 @@ void FD_ISA::attention(const AttentionJob& job, int threads) {
   with_format(job.dtype, [&](auto element, auto format) {
     using Pass = Forward<decltype(element), decltype(format)>;
     const Scratch scratch(schedule.parts, [&](Carver& carver) { Pass{schedule, carver}; });
-    parallel(schedule.parts, [&](int part) {
+    schedule.each_part([&](int part) {
       Carver carver = scratch.carver(part);
       Pass pass(schedule, carver);
       schedule.each_block(part, [&](const Block& block, bool new_keys) { pass.run(block, new_keys); });

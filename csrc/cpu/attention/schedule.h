@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../attention.h"
+#include "../parallel.h"
 #include "matmul.h"
 
 namespace fastdrop {
@@ -57,6 +58,7 @@ class Schedule {
         block_rows(least(job.queries, job.is_causal ? causal_rows() : kBlockRows)),
         tile_keys(even_step(most(keys, 1), kTileKeys, kKeyStep)),
         parts(useful_parts(threads)),
+        threads_(threads),
         batch_innermost_(batch_innermost) {}
 
   const AttentionJob& job;
@@ -86,6 +88,14 @@ class Schedule {
     const int64_t batch = batch_innermost_ ? pair % job.batch : pair / job.kv_heads;
     const int64_t kv_head = batch_innermost_ ? pair / job.batch : pair % job.kv_heads;
     return {batch, kv_head * group + index % group, kv_head, start % job.queries, rows, start};
+  }
+
+  // Spare threads join in and do nothing, because libgomp ends those that a smaller team leaves out.
+  template <class F>
+  void each_part(F f) const {
+    parallel(parts > 1 ? threads_ : 1, [&](int part) {
+      if (part < parts) f(part);
+    });
   }
 
   // Calls f(block, whether its key head differs from the last block's).
@@ -135,6 +145,7 @@ class Schedule {
     return int(most(1, total / kPartCost < limit ? int64_t(total / kPartCost) : limit));
   }
 
+  const int threads_;
   const bool batch_innermost_;
 };
 
