@@ -1,66 +1,19 @@
 // Attention's backward pass, which computes each tile's weights and mask again. The build compiles this once for each
-// instruction set, as FD_ISA. With P the softmax and `mean` each row's sum of grad_out * out:
+// instruction set, as FD_ISA. With P the softmax, and G as softmax_gradient.h has it:
 //
-//   grad_value  = scale * (keep * P)^T @ grad_out
-//   grad_scores = P * (keep * scale * grad_out @ value^T - mean)
-//   grad_query  = softmax_scale * grad_scores @ key
-//   grad_key    = softmax_scale * grad_scores^T @ query
+//   grad_value = scale * (keep * P)^T @ grad_out
+//   grad_mask  = scale * G
+//   grad_query = scale * softmax_scale * G @ key
+//   grad_key   = scale * softmax_scale * G^T @ query
 #include "attention/mask_gradient.h"
 #include "attention/scores.h"
-#include "attention/tile_mask.h"
+#include "attention/softmax_gradient.h"
 
 namespace fastdrop {
 namespace {
 
 // Beyond this, rounding has taken too much of log(sum) from logsumexp: under a mask of the lowest finite value, all.
 constexpr double kCoarseLogsumexp = 256;
-
-// P = 2^((score - logsumexp) * log2(e) - correction).
-template <class A>
-struct RowStatistics {
-  static constexpr int64_t kRows = round_up(kBlockRows, kLanes<A>);
-  A logsumexp[kRows], correction[kRows], mean[kRows];
-
-  template <class Format>
-  static FD_INLINE Vector<A> weight(Vector<A> score, A logsumexp, A correction) {
-    return Format::exp2((score - logsumexp) * kLog2E<A> - correction);
-  }
-};
-
-// Takes kPack rows at a time from row `first`, of which `kLive` exist, and leaves matmul's operands in their place.
-// `scores` gets grad_scores with words along its rows. `grads`, which holds grad_out @ value^T, gets words that run
-// down the rows: of keep * P in the first and, where there is a second, of grad_scores in that.
-template <class Format, int kLive, class A>
-FD_NOINLINE void differentiate(Matrix<A> scores, Matrix<A> grads, Matrix<A> grad_mask, const RowStatistics<A>& statistics,
-                               const TileMask& mask, A scale, int64_t first, int64_t end, int64_t keys) {
-  constexpr int kPack = Format::kPack;
-  for (int64_t i = first; i < end; i += kPack) {
-    A logsumexp[kLive], correction[kLive], mean[kLive];
-    const int16_t* flags[kLive];
-    for (int r = 0; r < kLive; ++r) {
-      logsumexp[r] = statistics.logsumexp[i + r];
-      correction[r] = statistics.correction[i + r];
-      mean[r] = statistics.mean[i + r];
-      flags[r] = mask.row(i + r);
-    }
-    for (int64_t j = 0; j < keys; j += kLanes<A>) {
-      Vector<A> dropped[kPack] = {}, grad[kPack] = {};
-      FD_UNROLL
-      for (int r = 0; r < kLive; ++r) {
-        const Vector<A> weight = statistics.template weight<Format>(load(scores.at(i + r) + j), logsumexp[r], correction[r]);
-        dropped[r] = kept(weight, flags[r] + j);
-        grad[r] = weight * (kept(load(grads.at(i + r) + j), flags[r] + j) * scale - mean[r]);
-      }
-      FD_UNROLL
-      for (int r = 0; r < kLive; ++r) {
-        Format::put(scores.at(i + r), j, grad[r]);
-        if (grad_mask.data) store(grad_mask.at(i + r) + j, load(grad_mask.at(i + r) + j) + grad[r]);
-      }
-      store(grads.at(i) + j, Format::interleave(dropped));
-      if (kPack > 1) store(grads.at(i + 1) + j, Format::interleave(grad));
-    }
-  }
-}
 
 template <class T, class Format, class A = typename Format::Word>
 class Backward {
@@ -71,7 +24,7 @@ class Backward {
       unpack(span.keys_of<T>(grad).from(first), sum.from(first), rows, columns, &factor);
     };
   }
-  auto key_writer() const { return writer(job_.grad_key, job_.width, A(job_.softmax_scale)); }
+  auto key_writer() const { return writer(job_.grad_key, job_.width, score_scale()); }
   auto value_writer() const { return writer(job_.grad_value, job_.value_width, A(kept_scale(job_))); }
 
  public:
@@ -87,45 +40,33 @@ class Backward {
         queries_(take_panels<Format>(carver, schedule.block_rows, job_.width)),
         keys_(take_panels<Format>(carver, schedule.keys, job_.width)),
         values_(carver, schedule.keys, job_.value_width),
-        grad_key_(schedule, part, carver, schedule.group * job_.queries, job_.grad_key.data ? job_.keys : 0, job_.width),
-        grad_value_(schedule, part, carver, schedule.group * job_.queries, job_.grad_value.data ? job_.keys : 0,
-                    job_.value_width),
+        grad_key_(key_sum(part, carver, job_.grad_key, job_.width)),
+        grad_value_(key_sum(part, carver, job_.grad_value, job_.value_width)),
         grad_mask_(schedule, part, carver) {}
 
   void run(const Block& block, bool new_keys) {
     pack(block, new_keys);
     find_statistics(block);
     const Matrix<A> grad_key = grad_key_.open(block), grad_value = grad_value_.open(block);
-    const Matrix<A> grad_mask = grad_mask_.open(block), scores = scores_.values;
+    const Matrix<A> grad_mask = grad_mask_.open(block);
     const Matrix<A> weights_down{grads_.data, 1, grads_.row * kPack};
-    const Matrix<A> grads_down = kPack > 1 ? weights_down.from(grads_.row) : scores.transposed();
+    const Matrix<A> grads_down = kPack > 1 ? weights_down.from(grads_.row) : scores_.values.transposed();
+    const int64_t rows = block.rows, width = job_.width;
 
     schedule_.each_tile(block, [&](Tile tile) {
-      mask_.draw(block, tile);
-      // grad_value alone does not need this product, and an empty one leaves zeros.
-      matmul<Format>(grads_, grad_out_rows_, values_.from(tile.first), block.rows, tile.keys,
-                     needs_grad_scores() ? job_.value_width : 0, false);
-      scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
-        const Matrix<A> to = grad_mask.data ? grad_mask.from(0, tile.first) : grad_mask;
-        const int64_t end = first + rows, whole = end - rows % kPack;
-        const A scale = A(kept_scale(job_));
-        differentiate<Format, kPack>(scores, grads_, to, statistics_, mask_, scale, first, whole, tile.keys);
-        if (whole < end) differentiate<Format, 1>(scores, grads_, to, statistics_, mask_, scale, whole, end, tile.keys);
-      });
+      const int64_t first = tile.first, keys = tile.keys;
+      differentiate_tile(block, tile, grad_mask.data ? grad_mask.from(0, first) : grad_mask);
       if (job_.grad_value.data) {
-        matmul<Format>(grad_value.from(tile.first), weights_down, grad_out_, tile.keys, job_.value_width, block.rows, true);
+        matmul<Format>(grad_value.from(first), weights_down, grad_out_, keys, job_.value_width, rows, true);
       }
-      if (job_.grad_key.data) {
-        matmul<Format>(grad_key.from(tile.first), grads_down, queries_, tile.keys, job_.width, block.rows, true);
-      }
+      if (job_.grad_key.data) matmul<Format>(grad_key.from(first), grads_down, queries_, keys, width, rows, true);
       if (job_.grad_query.data) {
-        matmul<Format>(grad_query_, scores, keys_.from(tile.first / kPack, 0), block.rows, job_.width, tile.keys,
-                       tile.first > 0);
+        matmul<Format>(grad_query_, scores_.values, keys_.from(first / kPack, 0), rows, width, keys, first > 0);
       }
     });
 
-    const A softmax_scale = A(job_.softmax_scale);
-    if (job_.grad_query.data) unpack(block.rows_of<T>(job_.grad_query), grad_query_, block.rows, job_.width, &softmax_scale);
+    const A factor = score_scale();
+    if (job_.grad_query.data) unpack(block.rows_of<T>(job_.grad_query), grad_query_, rows, width, &factor);
     grad_key_.close(block, key_writer());
     grad_value_.close(block, value_writer());
     grad_mask_.close(block);
@@ -139,6 +80,11 @@ class Backward {
 
  private:
   bool needs_grad_scores() const { return job_.grad_query.data || job_.grad_key.data || job_.grad_mask.data; }
+  A score_scale() const { return A(kept_scale(job_) * job_.softmax_scale); }
+
+  SharedSum<A> key_sum(int part, Carver& carver, const Strided<void>& grad, int64_t columns) const {
+    return {schedule_, part, carver, schedule_.group * job_.queries, grad.data ? job_.keys : 0, columns};
+  }
 
   void pack(const Block& block, bool new_keys) {
     const Matrix<const T> grad_out = block.rows_of<const T>(job_.grad_out);
@@ -153,45 +99,70 @@ class Backward {
     if (new_keys) values_.pack(block.keys_of<const T>(job_.value), schedule_.keys);
   }
 
-  void find_statistics(const Block& block) {
-    const Matrix<const T> out = block.rows_of<const T>(job_.out), grad_out = block.rows_of<const T>(job_.grad_out);
-    const Matrix<const A> logsumexp = block.rows_of<const A>(job_.logsumexp);
-    const int64_t width = job_.value_width;
-    bool coarse = false;
-    Vector<A> sums[kLanes<A>] = {};
-    for (int64_t first = 0; first < block.rows; first += kLanes<A>) {
-      for (int64_t i = first; i < least(first + kLanes<A>, block.rows); ++i) {
-        Vector<A> sum{};
-        for (int64_t j = 0; j < width; j += kLanes<A>) {
-          sum += load_some<A>(out.at(i, j), out.column, width - j) * load_some<A>(grad_out.at(i, j), grad_out.column, width - j);
-        }
-        sums[i - first] = sum;
-        statistics_.logsumexp[i] = *logsumexp.at(i);
-        statistics_.correction[i] = 0;
-        coarse |= __builtin_fabs(statistics_.logsumexp[i]) > kCoarseLogsumexp;
+  void differentiate_tile(const Block& block, Tile tile, Matrix<A> grad_mask) {
+    mask_.draw(block, tile);
+    // grad_value alone does not need this product, and an empty one leaves zeros.
+    const int64_t depth = needs_grad_scores() ? job_.value_width : 0;
+    matmul<Format>(grads_, grad_out_rows_, values_.from(tile.first), block.rows, tile.keys, depth, false);
+    scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
+      if (schedule_.has_one_tile(block)) {
+        // With whole rows at hand, the statistics need not inherit the rounding of out and logsumexp.
+        const WeightSums<A> sums = recover<true>(tile, first, rows);
+        store(statistics_.normaliser + first, sums.normaliser());
+        store(statistics_.mean + first, sums.with_grads * sums.normaliser());
+      } else {
+        recover<false>(tile, first, rows);
       }
-      store(statistics_.mean + first, fold(sums, plus));
-    }
-    if (coarse) correct_statistics(block);
+      differentiate<Format>(scores_.values, grads_, grad_mask, statistics_, mask_, first, rows, tile.keys);
+    });
   }
 
-  // Sums the weights in a pass of its own, and sets the corrections that bring each sum to 1.
-  FD_NOINLINE void correct_statistics(const Block& block) {
-    Vector<A> sums[kBlockRows] = {};
+  template <bool kWithGrads>
+  FD_INLINE WeightSums<A> recover(Tile tile, int64_t first, int64_t rows) const {
+    return recover_weights<Format, kWithGrads>(scores_.values, grads_, statistics_, mask_, first, rows, tile.keys);
+  }
+
+  void find_statistics(const Block& block) {
+    const Matrix<const A> logsumexp = block.rows_of<const A>(job_.logsumexp);
+    bool coarse = false;
+    for (int64_t i = 0; i < block.rows; ++i) {
+      statistics_.logsumexp[i] = *logsumexp.at(i);
+      statistics_.normaliser[i] = 1;
+      coarse |= __builtin_fabs(statistics_.logsumexp[i]) > kCoarseLogsumexp;
+    }
+    if (schedule_.has_one_tile(block)) return;
+    find_means(block);
+    if (coarse) find_normalisers(block);
+  }
+
+  // A row's sum of grad_out * out is scale * mean.
+  void find_means(const Block& block) {
+    const Matrix<const T> out = block.rows_of<const T>(job_.out), grad_out = block.rows_of<const T>(job_.grad_out);
+    const int64_t width = job_.value_width;
+    const A scale = A(kept_scale(job_));
+    for (int64_t first = 0; first < block.rows; first += kLanes<A>) {
+      Vector<A> sums[kLanes<A>] = {};
+      for (int64_t i = first; i < least(first + kLanes<A>, block.rows); ++i) {
+        for (int64_t j = 0; j < width; j += kLanes<A>) {
+          sums[i - first] += load_some<A>(out.at(i, j), out.column, width - j) *
+                             load_some<A>(grad_out.at(i, j), grad_out.column, width - j);
+        }
+      }
+      store(statistics_.mean + first, scale ? fold(sums, plus) / scale : Vector<A>{});
+    }
+  }
+
+  // This costs a pass of its own over the scores.
+  FD_NOINLINE void find_normalisers(const Block& block) {
+    WeightSums<A> sums[divide_up(kBlockRows, kLanes<A>)] = {};
     schedule_.each_tile(block, [&](Tile tile) {
       scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
-        for (int64_t i = first; i < first + rows; ++i) {
-          for (int64_t j = 0; j < tile.keys; j += kLanes<A>) {
-            sums[i] += statistics_.template weight<Format>(load(scores_.values.at(i) + j), statistics_.logsumexp[i], 0);
-          }
-        }
+        WeightSums<A>& strip = sums[first / kLanes<A>];
+        const WeightSums<A> added = recover<false>(tile, first, rows);
+        strip.plain += added.plain;
+        store(statistics_.normaliser + first, strip.normaliser());
       });
     });
-    for (int64_t i = 0; i < block.rows; ++i) {
-      double total = 0;
-      for (int lane = 0; lane < kLanes<A>; ++lane) total += sums[i][lane];
-      if (total > 0) statistics_.correction[i] = A(__builtin_log2(total));
-    }
   }
 
   const Schedule& schedule_;

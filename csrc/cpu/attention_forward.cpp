@@ -18,8 +18,7 @@ FD_NOINLINE Vector<A> weigh(Matrix<A> scores, const TileMask& mask, int64_t firs
       const int16_t* const flags = mask.row(first + i);
       const A shift = shifts[i];
       for (int64_t j = 0; j < keys; j += kLanes<A>) {
-        // Subtracting first keeps a mask of the lowest finite value from overflowing.
-        const Vector<A> weight = Format::exp2((load(row + j) - shift) * kLog2E<A>);
+        const Vector<A> weight = shifted_exp<Format>(load(row + j), shift);
         sum += weight;
         Format::put(row, j, kept(weight, flags + j));
       }
@@ -61,7 +60,7 @@ class Forward {
     const Vector<A> shift = peak == -kInfinity<A> ? Vector<A>{} : peak;
     Vector<A> total = weigh<Format>(scores_.values, mask_, first, rows, tile.keys, shift);
     if (tile.first) {
-      const Vector<A> fade = Math<A>::exp2((load(peaks_ + first) - shift) * kLog2E<A>);
+      const Vector<A> fade = shifted_exp<Widened<A>>(load(peaks_ + first), shift);
       total += fade * load(totals_ + first);
       const Matrix<A> out = out_.from(first);
       for (int64_t i = 0; i < rows; ++i) {

@@ -58,6 +58,12 @@ struct BFloatPairs {
 };
 #endif
 
+// e^(score - shift). Subtracting first keeps a mask of the lowest finite value from overflowing.
+template <class Format, class Shift>
+FD_INLINE typename Format::V shifted_exp(typename Format::V score, Shift shift) {
+  return Format::exp2((score - shift) * typename Format::Word(1.4426950408889634));
+}
+
 // Calls f(element, format) with the fastest format that this processor has for the dtype.
 template <class F>
 void with_format(DType dtype, F f) {

@@ -24,7 +24,8 @@ class MaskGradient {
         matrices_(shared_by_batch_only(grad_) ? schedule.group : 1),
         rows_(grad_.row ? job_.queries : 1),
         columns_(grad_.column ? job_.keys : 1),
-        sum_(schedule, part, carver, (grad_.batch ? 1 : job_.batch) * (grad_.head ? matrices_ : job_.heads) * job_.queries,
+        sum_(schedule, part, carver,
+             (grad_.batch ? 1 : job_.batch) * (grad_.head ? matrices_ : job_.heads) * job_.queries,
              grad_.data ? matrices_ * rows_ : 0, columns_) {}
 
   // The rows that the block adds to, or null. Softmax ignores what all keys share, so that gradient stays zero.
@@ -40,9 +41,9 @@ class MaskGradient {
  private:
   template <class M>
   void write_rows(const Block& span, Matrix<A> sum, int64_t first, int64_t rows) const {
-    const A one = 1;
+    const A scale = A(kept_scale(job_));
     for (int64_t i = first; i < first + rows; ++i) {
-      unpack(span.matrix<M>(grad_, span.head + i / rows_).from(i % rows_), sum.from(i), 1, columns_, &one);
+      unpack(span.matrix<M>(grad_, span.head + i / rows_).from(i % rows_), sum.from(i), 1, columns_, &scale);
     }
   }
 

@@ -95,7 +95,9 @@ FD_NOINLINE void unpack(Matrix<T> to, Matrix<A> from, int64_t rows, int64_t colu
                         int64_t factor_stride = 0) {
   for (int64_t i = 0; i < rows; ++i) {
     const A factor = factors[i * factor_stride];
-    for (int64_t j = 0; j < columns; j += kLanes<A>) store_some<A>(to.at(i) + j, load(from.at(i) + j) * factor, columns - j);
+    for (int64_t j = 0; j < columns; j += kLanes<A>) {
+      store_some<A>(to.at(i) + j, load(from.at(i) + j) * factor, columns - j);
+    }
   }
 }
 

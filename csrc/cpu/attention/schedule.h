@@ -16,6 +16,7 @@ constexpr int64_t kRowStep = 24;          // whole register tiles of every heigh
 constexpr int64_t kTileKeys = 256;
 constexpr int64_t kKeyStep = 64;       // whole register tiles and whole Philox blocks
 constexpr int64_t kRowCost = 32;       // what loading and storing a row costs, in keys
+constexpr int64_t kKeyCost = 32;       // what the softmax and the mask cost for each key, in multiply-adds
 constexpr double kPartCost = 1 << 18;  // multiply-adds; fewer do not pay for waking a thread
 
 // Some rows of one query head.
@@ -109,6 +110,8 @@ class Schedule {
     }
   }
 
+  bool has_one_tile(const Block& block) const { return seen(block.first + block.rows) <= tile_keys; }
+
   // There is always a first tile, if only an empty one, so that it can start the block's sums.
   template <class F>
   void each_tile(const Block& block, F f) const {
@@ -139,7 +142,8 @@ class Schedule {
 
   int useful_parts(int threads) const {
     const double packing = double(job.kv_heads) * keys * kRowStep;
-    const double total = job.batch * (job.heads * cost(job.queries) + packing) * (job.width + job.value_width + kRowCost);
+    const double per_key = job.width + job.value_width + kKeyCost;
+    const double total = job.batch * (job.heads * cost(job.queries) + packing) * per_key;
     // Each part packs the keys for itself, which a few rows do not repay.
     const int64_t limit = least(threads, job.batch * job.kv_heads * divide_up(group * job.queries, kRowStep));
     return int(most(1, total / kPartCost < limit ? int64_t(total / kPartCost) : limit));

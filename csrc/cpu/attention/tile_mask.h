@@ -48,7 +48,7 @@ FD_NOINLINE void draw_listed(Key key, uint64_t threshold, const uint64_t* blocks
 class TileMask {
  public:
   TileMask(const Schedule& schedule, Carver& carver) : job_(schedule.job) {
-    const int64_t room = (schedule.block_rows + 1) * schedule.tile_keys / kBlock + kListStep;
+    const int64_t room = schedule.block_rows * schedule.tile_keys / kBlock + kListStep;
     blocks_ = carver.take<uint64_t>(room);
     flags_ = carver.take<int16_t>(room * kBlock);
   }
@@ -66,18 +66,17 @@ class TileMask {
       starts_[i] = count;
       count += length;
     }
-    starts_[rows] = count;
     draw_listed(split_key(job_.dropout_key), job_.threshold, blocks, count, flags_);
   }
 
-  // A tile's width of flags can be read, also for one row past the last. Only those of visible keys mean anything.
+  // A tile's width of flags can be read, but only those of visible keys mean anything.
   FD_INLINE const int16_t* row(int64_t i) const { return flags_ + starts_[i] * kBlock; }
 
  private:
   const AttentionJob& job_;
   uint64_t* blocks_;
   int16_t* flags_;
-  int64_t starts_[kBlockRows + 1];
+  int64_t starts_[kBlockRows];
 };
 
 }  // namespace

@@ -10,8 +10,6 @@ namespace {
 
 template <class A>
 constexpr A kInfinity = A(__builtin_inf());
-template <class A>
-constexpr A kLog2E = A(1.4426950408889634);
 
 // The standard library's have external linkage.
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -41,16 +39,25 @@ struct Visible {
   uint8_t flag;
 };
 
+template <class A>
+FD_INLINE auto widen_bytes(const void* from) {
+  if constexpr (sizeof(A) == 8) {
+    return __builtin_convertvector(read<Vector<uint8_t, kLanes<A>>>(from), Longs);
+  } else {
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepu8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+    return Ints(_mm256_cvtepu8_epi32(__m128i{read<int64_t>(from)}));
+#else
+    return __builtin_convertvector(read<Vector<uint8_t, kLanes<A>>>(from), Ints);
+#endif
+  }
+}
+
 template <class A, class T>
 FD_INLINE Vector<A> load_as(const T* from) {
   if constexpr (std::is_same_v<T, Visible>) {
-    const Vector<A> hidden = splat(-kInfinity<A>);
-#if defined(__AVX512F__)
-    if constexpr (sizeof(A) == 4) return Ints(_mm512_cvtepu8_epi32(read<__m128i>(from))) == 0 ? hidden : Floats{};
-#elif defined(__AVX2__)
-    if constexpr (sizeof(A) == 4) return Ints(_mm256_cvtepu8_epi32(__m128i{read<int64_t>(from)})) == 0 ? hidden : Floats{};
-#endif
-    return __builtin_convertvector(read<Vector<uint8_t, kLanes<A>>>(from), Vector<A>) == 0 ? hidden : Vector<A>{};
+    return widen_bytes<A>(from) == 0 ? splat(-kInfinity<A>) : Vector<A>{};
   } else if constexpr (std::is_same_v<Accumulator<T>, A>) {
     return load(from);
   } else {
@@ -132,7 +139,9 @@ FD_INLINE V fold(const V (&rows)[N], Combine combine) {
   } else {
     V halved[N / 2];
     FD_UNROLL
-    for (int i = 0; i < N / 2; ++i) halved[i] = combine(zip<0>(rows[i], rows[i + N / 2]), zip<1>(rows[i], rows[i + N / 2]));
+    for (int i = 0; i < N / 2; ++i) {
+      halved[i] = combine(zip<0>(rows[i], rows[i + N / 2]), zip<1>(rows[i], rows[i + N / 2]));
+    }
     return fold(halved, combine);
   }
 }
