@@ -18,49 +18,59 @@ FD_INLINE Bits pair_words(Longs a, Longs b, std::index_sequence<I...>) {
   return VectorWords::shuffle<(I % 2 ? kLanes<uint32_t> + I - 1 : I)...>(Bits(a), Bits(b));
 }
 
-// Alternates the 64-bit lanes of a and b, taking the first or second half of each.
-template <int kHalf, size_t... I>
-FD_INLINE Bits zip_pairs(Bits a, Bits b, std::index_sequence<I...>) {
-  constexpr int kWords = kLanes<uint32_t>;
-  return VectorWords::shuffle<(I / 2 % 2 * kWords + kHalf * kWords / 2 + I / 4 * 2 + I % 2)...>(a, b);
-}
+constexpr int kChains = kBytes == 64 ? 4 : 2;
+constexpr int kStepBlocks = kChains * kLanes<uint64_t>;
 
-// The flags of the kChunk positions from `first`, a multiple of kChunk.
-FD_INLINE void draw_chunk(Key key, uint64_t threshold, uint64_t first, int16_t* flags) {
-  constexpr int kChains = kBytes == 64 ? 4 : 2, kBlocks = kLanes<uint64_t>;
+// The two words of a vector of block numbers.
+struct Blocks {
+  Longs low, high;
+};
+
+// The flags of `count` blocks, rounded up to kStepBlocks.
+// numbers(done, i) gives the vector of blocks that starts i blocks after the first `done` flags.
+template <class Numbers>
+FD_INLINE void draw_blocks(Key key, uint64_t threshold, uint64_t count, int16_t* flags, Numbers numbers) {
+  constexpr int kBlocks = kLanes<uint64_t>;
   constexpr auto kEachWord = std::make_index_sequence<kLanes<uint32_t>>{};
   using Lanes = Vector<uint16_t>;
-  Longs iota;
-  for (int i = 0; i < kBlocks; ++i) iota[i] = i;
   // Rounded up, a threshold of 65535 drops every lane. So does p = 1, whose threshold is 65536.
   const uint16_t whole = uint16_t(smaller(threshold >> 32, 65535));
   const Bits drop_all = Bits{} - uint32_t(threshold >> 48);
 
-  for (uint64_t done = 0; done < kChunk; done += kChains * kBlocks * kBlock) {
-    const uint64_t block = (first + done) / kBlock;
+  for (uint64_t done = 0; done < count * kBlock; done += kStepBlocks * kBlock) {
     Longs counters[kChains][4];
     FD_UNROLL
     for (int i = 0; i < kChains; ++i) {
-      counters[i][0] = iota + (block + i * kBlocks);
-      counters[i][1] = Longs{} + (block >> 32);
+      const Blocks blocks = numbers(done, i * kBlocks);
+      counters[i][0] = blocks.low;
+      counters[i][1] = blocks.high;
       counters[i][2] = counters[i][3] = Longs{};
     }
     philox<VectorWords>(counters, key);
     FD_UNROLL
     for (int i = 0; i < kChains; ++i) {
-      const Longs noise = dither<VectorWords>(iota + (block + i * kBlocks), key);
+      const Longs noise = dither<VectorWords>(numbers(done, i * kBlocks).low, key);
       const Bits up = Bits(pair_words(noise, noise, kEachWord) < uint32_t(threshold)) | drop_all;
       const auto decide = [&](Longs a, Longs b) {
         // Where the block rounds up, a lane equal to the threshold is dropped too.
         const Lanes lanes = Lanes(pair_words(a, b, kEachWord));
-        return Bits(lanes > whole) | (Bits(lanes == whole) & ~up);
+        return Longs(Bits(lanes > whole) | (Bits(lanes == whole) & ~up));
       };
-      const Bits front = decide(counters[i][0], counters[i][1]), back = decide(counters[i][2], counters[i][3]);
+      const Longs front = decide(counters[i][0], counters[i][1]), back = decide(counters[i][2], counters[i][3]);
       int16_t* to = flags + done + i * kBlocks * kBlock;
-      write(to, zip_pairs<0>(front, back, kEachWord));
-      write(to + kLanes<int16_t>, zip_pairs<1>(front, back, kEachWord));
+      write(to, zip<0>(front, back));
+      write(to + kLanes<int16_t>, zip<1>(front, back));
     }
   }
+}
+
+// The flags of the kChunk positions from `first`, a multiple of kChunk.
+FD_INLINE void draw_chunk(Key key, uint64_t threshold, uint64_t first, int16_t* flags) {
+  const Longs iota = lane_numbers<uint64_t>();
+  draw_blocks(key, threshold, kChunk / kBlock, flags, [&](uint64_t done, int i) {
+    const uint64_t block = (first + done) / kBlock;
+    return Blocks{iota + (block + i), Longs{} + (block >> 32)};
+  });
 }
 
 // Copies or repeats values into `to` for `count` elements from `offset`, as `broadcast` lays them out.

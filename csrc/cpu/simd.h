@@ -57,6 +57,13 @@ FD_INLINE void write(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <class A>
+FD_INLINE Vector<A> lane_numbers() {
+  Vector<A> numbers{};
+  for (int i = 0; i < kLanes<A>; ++i) numbers[i] = A(i);
+  return numbers;
+}
+
 // GCC splits __builtin_convertvector into halves, so the x86 builds name the instruction.
 FD_INLINE Ints sign_extend(Shorts v) {
 #if defined(__AVX512F__)
@@ -166,6 +173,19 @@ struct VectorWords {
 #endif
   }
 };
+
+// Alternates the lanes of a and b, taking the first or second half of each.
+template <int kHalf, class V, size_t... I>
+FD_INLINE V zip(V a, V b, std::index_sequence<I...>) {
+  constexpr int kWords = kLanes<uint32_t>, kEach = sizeof(a[0]) / 4;
+  return V(VectorWords::shuffle<(I / kEach % 2 * kWords + kHalf * kWords / 2 + I / kEach / 2 * kEach + I % kEach)...>(
+      Bits(a), Bits(b)));
+}
+
+template <int kHalf, class V>
+FD_INLINE V zip(V a, V b) {
+  return zip<kHalf>(a, b, std::make_index_sequence<kLanes<uint32_t>>{});
+}
 
 template <class T>
 struct Math;

@@ -24,13 +24,6 @@ FD_INLINE Vector<A> splat(A value) {
   return value - Vector<A>{};
 }
 
-template <class A>
-FD_INLINE Vector<A> lane_numbers() {
-  Vector<A> numbers{};
-  for (int i = 0; i < kLanes<A>; ++i) numbers[i] = A(i);
-  return numbers;
-}
-
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 constexpr auto plus = [](auto a, auto b) { return a + b; };
 
@@ -101,19 +94,6 @@ FD_INLINE void store_some(T* to, Vector<A> v, int64_t count) {
   T values[kLanes<A>];
   store_as<A>(values, v);
   std::memcpy(to, values, count * sizeof(T));
-}
-
-// Alternates the lanes of a and b, taking the first or second half of each.
-template <int kHalf, class V, size_t... I>
-FD_INLINE V zip(V a, V b, std::index_sequence<I...>) {
-  constexpr int kWords = kLanes<uint32_t>, kEach = sizeof(a[0]) / 4;
-  return V(VectorWords::shuffle<(I / kEach % 2 * kWords + kHalf * kWords / 2 + I / kEach / 2 * kEach + I % kEach)...>(
-      Bits(a), Bits(b)));
-}
-
-template <int kHalf, class V>
-FD_INLINE V zip(V a, V b) {
-  return zip<kHalf>(a, b, std::make_index_sequence<kLanes<uint32_t>>{});
 }
 
 template <class V, int N>
