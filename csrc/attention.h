@@ -7,6 +7,8 @@
 // Python has checked every pointer and size before they arrive here.
 #pragma once
 
+#include <initializer_list>
+
 #include "job.h"
 
 namespace fastdrop {
@@ -33,7 +35,8 @@ struct AttentionJob {
   int64_t dropout_key;
 
   Strided<const void> query, key, value, attn_mask;
-  // Forward writes these, with a column stride of 1, and backward reads them.
+  // Forward writes these, with a column stride of 1, and backward reads them. It may be given no out,
+  // and then spends two more matrix products on a statistic that out would give only as exactly as it is stored.
   // logsumexp has one column of the accumulator's type, and is 0 for a fully masked row.
   Strided<void> out, logsumexp;
 
@@ -42,20 +45,30 @@ struct AttentionJob {
   // grad_mask has attn_mask's dtype and is summed along each dimension where its own stride is 0, columns included.
   Strided<void> grad_query, grad_key, grad_value, grad_mask;
 };
-static_assert(std::is_trivially_copyable_v<AttentionJob>);
 
-// These throw std::bad_alloc if there is no room for scratch.
-namespace portable {
-void attention(const AttentionJob& job, int threads);
-void attention_backward(const AttentionJob& job, int threads);
-}  // namespace portable
-namespace avx2 {
-void attention(const AttentionJob& job, int threads);
-void attention_backward(const AttentionJob& job, int threads);
-}  // namespace avx2
-namespace avx512 {
-void attention(const AttentionJob& job, int threads);
-void attention_backward(const AttentionJob& job, int threads);
-}  // namespace avx512
+// Calls f(operand, its number), in the order of a launch's addresses.
+template <class F>
+FD_INLINE void each_operand(AttentionJob& job, F f) {
+  int i = 0;
+  for (auto* operand : {&job.query, &job.key, &job.value, &job.attn_mask}) f(*operand, i++);
+  for (auto* operand : {&job.out, &job.logsumexp}) f(*operand, i++);
+  f(job.grad_out, i++);
+  for (auto* operand : {&job.grad_query, &job.grad_key, &job.grad_value, &job.grad_mask}) f(*operand, i++);
+}
+
+// The order of the fields is the one that launch.h asks for. `planned` lacks only the key and the addresses.
+struct AttentionLaunch {
+  static constexpr int kOperands = 11;
+  KeySource key;
+  void* addresses[kOperands];
+  AttentionJob planned;
+
+  FD_INLINE AttentionJob job() const {
+    AttentionJob job = planned;
+    job.dropout_key = key.read();
+    each_operand(job, [&](auto& operand, int i) __attribute__((always_inline)) { operand.data = addresses[i]; });
+    return job;
+  }
+};
 
 }  // namespace fastdrop

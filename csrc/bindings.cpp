@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "attention.h"
 #include "kernels.h"
 #include "launch.h"
 
@@ -38,6 +39,19 @@ Job make_job(std::array<bool, 6> given, uint64_t size, std::array<int, 3> codes,
            make_broadcast(mask, size), make_broadcast(bias, size), first, aligned}};
 }
 
+// The sizes are in AttentionJob's order, and the codes are its dtype and mask_kind.
+AttentionLaunch make_attention(std::array<int64_t, 7> sizes, std::array<int, 2> codes, bool is_causal,
+                               double softmax_scale, std::pair<uint64_t, double> rate,
+                               std::array<std::array<int64_t, 4>, AttentionLaunch::kOperands> strides) {
+  const auto [batch, heads, kv_heads, queries, keys, width, value_width] = sizes;
+  AttentionJob job{batch, heads, kv_heads, queries, keys, width, value_width,
+                   DType(codes[0]), MaskKind(codes[1]), is_causal, softmax_scale, rate.first, rate.second};
+  each_operand(job, [&](auto& operand, int i) {
+    operand = {nullptr, strides[i][0], strides[i][1], strides[i][2], strides[i][3]};
+  });
+  return {{}, {}, job};
+}
+
 template <class AnyJob>
 Words words_of(const AnyJob& job) {
   static_assert(sizeof job % 8 == 0 && sizeof job <= 8 * kMostWords);
@@ -55,18 +69,25 @@ Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device
   return {std::move(words), pointers, nullptr, device, function, blocks, threads, shared, std::move(parameters)};
 }
 
+struct Build {
+  const char* name;
+  HostKernel elementwise, attention, attention_backward;
+};
+
 // The CPU builds that this processor can run, best first.
-std::vector<std::pair<std::string, HostKernel>> builds() {
-  std::vector<std::pair<std::string, HostKernel>> found;
+std::vector<Build> builds() {
+  std::vector<Build> found;
 #ifdef FD_X86
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.emplace_back("avx512", avx512::elementwise);
+    found.push_back({"avx512", avx512::elementwise, avx512::attention, avx512::attention_backward});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", avx2::elementwise);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back({"avx2", avx2::elementwise, avx2::attention, avx2::attention_backward});
+  }
 #endif
-  found.emplace_back("portable", portable::elementwise);
+  found.push_back({"portable", portable::elementwise, portable::attention, portable::attention_backward});
 #ifdef FD_CUDA
-  found.emplace_back("cuda_on_host", cuda::elementwise_on_host);
+  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::attention, portable::attention_backward});
 #endif
   return found;
 }
@@ -113,11 +134,16 @@ PYBIND11_MODULE(_C, module) {
   });
 
   py::class_<Job>(module, "Job", py::module_local()).def(py::init(&make_job));
-  py::dict elementwise;
-  for (const auto& [name, kernel] : builds()) {
-    elementwise[name.c_str()] = py::cpp_function([kernel = kernel](const Job& job) { return callable({words_of(job), 6, kernel}); });
+  py::class_<AttentionLaunch>(module, "AttentionJob", py::module_local()).def(py::init(&make_attention));
+  py::dict elementwise, attention;
+  for (const Build& build : builds()) {
+    elementwise[build.name] = py::cpp_function([build](const Job& job) { return callable({words_of(job), 6, build.elementwise}); });
+    attention[build.name] = py::cpp_function([build](const AttentionLaunch& job, bool backward) {
+      return callable({words_of(job), job.kOperands, backward ? build.attention_backward : build.attention});
+    });
   }
   module.attr("elementwise") = elementwise;
+  module.attr("attention") = attention;
 #ifdef FD_CUDA
   module.def("cuda_module", [](int device) { return Module(cuda::image(), device); });
   module.def("cuda_elementwise", [](const Job& job, const Module& code) {

@@ -5,6 +5,7 @@
 //   grad_mask  = scale * G
 //   grad_query = scale * softmax_scale * G @ key
 //   grad_key   = scale * softmax_scale * G^T @ query
+#include "../kernels.h"
 #include "attention/mask_gradient.h"
 #include "attention/scores.h"
 #include "attention/softmax_gradient.h"
@@ -99,17 +100,20 @@ class Backward {
     if (new_keys) values_.pack(block.keys_of<const T>(job_.value), schedule_.keys);
   }
 
-  void differentiate_tile(const Block& block, Tile tile, Matrix<A> grad_mask) {
+  // Draws the tile's mask, and fills grads_.
+  void start_tile(const Block& block, Tile tile) {
     mask_.draw(block, tile);
     // grad_value alone does not need this product, and an empty one leaves zeros.
     const int64_t depth = needs_grad_scores() ? job_.value_width : 0;
     matmul<Format>(grads_, grad_out_rows_, values_.from(tile.first), block.rows, tile.keys, depth, false);
+  }
+
+  void differentiate_tile(const Block& block, Tile tile, Matrix<A> grad_mask) {
+    start_tile(block, tile);
     scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
       if (schedule_.has_one_tile(block)) {
         // With whole rows at hand, the statistics need not inherit the rounding of out and logsumexp.
-        const WeightSums<A> sums = recover<true>(tile, first, rows);
-        store(statistics_.normaliser + first, sums.normaliser());
-        store(statistics_.mean + first, sums.with_grads * sums.normaliser());
+        statistics_.take(first, recover<true>(tile, first, rows));
       } else {
         recover<false>(tile, first, rows);
       }
@@ -117,9 +121,12 @@ class Backward {
     });
   }
 
-  template <bool kWithGrads>
+  template <bool kSums>
   FD_INLINE WeightSums<A> recover(Tile tile, int64_t first, int64_t rows) const {
-    return recover_weights<Format, kWithGrads>(scores_.values, grads_, statistics_, mask_, first, rows, tile.keys);
+    // The format's exponential may be only as exact as the operands, and a float32 attn_mask's gradient is finer.
+    const bool is_fine = job_.grad_mask.data && job_.mask_kind == MaskKind::additive_float32;
+    const auto recover = is_fine ? recover_weights<Widened<A>, kSums, A> : recover_weights<Format, kSums, A>;
+    return recover(scores_.values, grads_, statistics_, mask_, first, rows, tile.keys);
   }
 
   void find_statistics(const Block& block) {
@@ -131,8 +138,7 @@ class Backward {
       coarse |= __builtin_fabs(statistics_.logsumexp[i]) > kCoarseLogsumexp;
     }
     if (schedule_.has_one_tile(block)) return;
-    find_means(block);
-    if (coarse) find_normalisers(block);
+    job_.out.data && !coarse ? find_means(block) : sum_rows(block);
   }
 
   // A row's sum of grad_out * out is scale * mean.
@@ -152,15 +158,16 @@ class Backward {
     }
   }
 
-  // This costs a pass of its own over the scores.
-  FD_NOINLINE void find_normalisers(const Block& block) {
+  // This costs a pass of its own over the tiles.
+  FD_NOINLINE void sum_rows(const Block& block) {
     WeightSums<A> sums[divide_up(kBlockRows, kLanes<A>)] = {};
     schedule_.each_tile(block, [&](Tile tile) {
+      start_tile(block, tile);
       scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
         WeightSums<A>& strip = sums[first / kLanes<A>];
-        const WeightSums<A> added = recover<false>(tile, first, rows);
-        strip.plain += added.plain;
-        store(statistics_.normaliser + first, strip.normaliser());
+        const WeightSums<A> added = recover<true>(tile, first, rows);
+        strip = {strip.plain + added.plain, strip.with_grads + added.with_grads};
+        statistics_.take(first, strip);
       });
     });
   }
@@ -199,7 +206,8 @@ void clear_sums(const AttentionJob& job, int64_t size) {
 
 }  // namespace
 
-void FD_ISA::attention_backward(const AttentionJob& job, int threads) {
+void FD_ISA::attention_backward(const void* launch, int threads) {
+  const AttentionJob job = read<AttentionLaunch>(launch).job();
   with_format(job.dtype, [&](auto element, auto format) {
     if (!has_rows(job)) return clear_sums(job, sizeof element);
     using Pass = Backward<decltype(element), decltype(format)>;

@@ -1,5 +1,6 @@
 // Attention's forward pass with an online softmax (Dao et al., 2022). The build compiles this once for each
 // instruction set, as FD_ISA.
+#include "../kernels.h"
 #include "attention/scores.h"
 #include "attention/tile_mask.h"
 
@@ -94,7 +95,8 @@ class Forward {
 
 }  // namespace
 
-void FD_ISA::attention(const AttentionJob& job, int threads) {
+void FD_ISA::attention(const void* launch, int threads) {
+  const AttentionJob job = read<AttentionLaunch>(launch).job();
   if (!has_rows(job)) return;
   const Schedule schedule(job, threads);
   with_format(job.dtype, [&](auto element, auto format) {

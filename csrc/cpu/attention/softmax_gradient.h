@@ -8,23 +8,27 @@
 namespace fastdrop {
 namespace {
 
+// Of e^(score - logsumexp), and of its product with keep * grads. There is a lane for each row of a strip.
+template <class A>
+struct WeightSums {
+  Vector<A> plain, with_grads;
+};
+
 // The softmax is P = e^(score - logsumexp) * normaliser, and `mean` is the sum of P * keep * grads.
 template <class A>
 struct RowStatistics {
   static constexpr int64_t kRows = round_up(kBlockRows, kLanes<A>);
   A logsumexp[kRows], normaliser[kRows], mean[kRows];
+
+  FD_INLINE void take(int64_t first, const WeightSums<A>& sums) {
+    const Vector<A> reciprocal = sums.plain == 0 ? Vector<A>{} : 1 / sums.plain;
+    store(normaliser + first, reciprocal);
+    store(mean + first, sums.with_grads * reciprocal);
+  }
 };
 
-// A lane for each row of a strip.
-template <class A>
-struct WeightSums {
-  Vector<A> plain, with_grads;
-
-  FD_INLINE Vector<A> normaliser() const { return plain == 0 ? Vector<A>{} : 1 / plain; }
-};
-
-// Replaces scores by e^(score - logsumexp) and sums them, and if asked their products with keep * grads.
-template <class Format, bool kWithGrads, class A>
+// Replaces scores by e^(score - logsumexp), and sums them if asked.
+template <class Format, bool kSums, class A>
 FD_NOINLINE WeightSums<A> recover_weights(Matrix<A> scores, Matrix<A> grads, const RowStatistics<A>& statistics,
                                           const TileMask& mask, int64_t first, int64_t rows, int64_t keys) {
   Vector<A> plain[kLanes<A>], with_grads[kLanes<A>];
@@ -32,19 +36,20 @@ FD_NOINLINE WeightSums<A> recover_weights(Matrix<A> scores, Matrix<A> grads, con
     WeightSums<A> sums{};
     if (i < rows) {
       A* const row = scores.at(first + i);
-      const int16_t* const flags = kWithGrads ? mask.row(first + i) : nullptr;
+      const int16_t* const flags = mask.row(first + i);
       const A logsumexp = statistics.logsumexp[first + i];
       for (int64_t j = 0; j < keys; j += kLanes<A>) {
         const Vector<A> weight = shifted_exp<Format>(load(row + j), logsumexp);
         store(row + j, weight);
         sums.plain += weight;
-        if (kWithGrads) sums.with_grads += weight * kept(load(grads.at(first + i) + j), flags + j);
+        sums.with_grads += weight * kept(load(grads.at(first + i) + j), flags + j);
       }
     }
     plain[i] = sums.plain;
     with_grads[i] = sums.with_grads;
   }
-  return {fold(plain, plus), kWithGrads ? fold(with_grads, plus) : Vector<A>{}};
+  if constexpr (!kSums) return WeightSums<A>{};
+  return {fold(plain, plus), fold(with_grads, plus)};
 }
 
 // Works out G = P * (keep * grads - mean), adds it to grad_mask if there is one, and leaves matmul's operands in place.
