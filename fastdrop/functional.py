@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import reference
-from fastdrop.ops import checks, conv, linear, norm
+from fastdrop.ops import attention, checks, conv, linear, norm
 from fastdrop.ops.dropout import plan as _plan_dropout
 from fastdrop.runtime.drop import Backend, memory_order
 from fastdrop.runtime.plans import run
@@ -26,6 +26,7 @@ __all__ = [
     "dropout_linear",
     "keep_mask",
     "linear_dropout",
+    "scaled_dot_product_attention",
 ]
 
 _Size = int | Sequence[int]
@@ -150,3 +151,24 @@ def conv_dropout(
     """dropout(activation(conv(pad(x), weight, bias))), in as many dimensions as weight has beyond two."""
     options = False, stride, padding, dilation, groups, padding_mode, p, training, activation, shared_dims
     return run(conv.plan, (key, x, weight, bias), options)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    keys: Tensor | None = None,
+    value: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key: Tensor | None = None,
+) -> Tensor:
+    """dropout(softmax(scale * query @ keys^T + attn_mask)) @ value, with torch's arguments.
+
+    `key` is torch's name for the keys, and is the dropout's key only if they are given as well.
+    """
+    if keys is None:
+        keys, key = key, None
+    return run(attention.plan, (key, query, keys, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa))

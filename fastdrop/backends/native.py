@@ -1,4 +1,4 @@
-"""The C++ and CUDA kernels. Every operand is dense and of the right size and type by now."""
+"""The C++ and CUDA kernels. Every operand has the right size, layout and type by now."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastdrop.backends.reference import Softmax
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop, bias_runs, mask_runs, scale, threshold
 from fastdrop.runtime.extension import MISSING, C
 from fastdrop.runtime.recorder import issue, layout_of
@@ -20,6 +21,22 @@ class Operands(NamedTuple):
     grad: Tensor | None = None
     out: Tensor | None = None
     grad_x: Tensor | None = None
+
+
+class AttentionOperands(NamedTuple):
+    """Those of one pass of attention, as csrc/attention.h describes it. Each has four dimensions."""
+
+    query: Tensor
+    keys: Tensor
+    value: Tensor
+    attn_mask: Tensor | None
+    out: Tensor | None
+    logsumexp: Tensor
+    grad_out: Tensor | None = None
+    grad_query: Tensor | None = None
+    grad_keys: Tensor | None = None
+    grad_value: Tensor | None = None
+    grad_mask: Tensor | None = None
 
 
 def has_cuda() -> bool:
@@ -68,3 +85,25 @@ def elementwise(drop: Drop, key: Tensor, operands: Operands, first: int = 0) -> 
         C.cuda_elementwise(job, _cuda_module(x.device.index)) if x.is_cuda else C.elementwise[instruction_set()](job)
     )
     issue(launch, key, operands)
+
+
+def _broadcasting_strides(tensor: Tensor | None) -> list[int]:
+    if tensor is None:
+        return [0] * 4
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def attention(drop: Drop, key: Tensor, softmax: Softmax, operands: AttentionOperands) -> None:
+    """On a CPU. It is the backward pass if there is a grad_out."""
+    query, keys, value, mask = operands[:4]
+    (batch, heads, queries, width), (_, kv_heads, length, _) = query.shape, keys.shape
+    mask_kind = 0 if mask is None else 1 + (torch.bool, query.dtype, torch.float32).index(mask.dtype)
+    job = C.AttentionJob(
+        (batch, heads, kv_heads, queries, length, width, value.shape[3]),
+        (DTYPES.index(query.dtype), mask_kind),
+        softmax.is_causal,
+        softmax.factor(width),
+        (threshold(drop.p), scale(drop.p)),
+        [_broadcasting_strides(operand) for operand in operands],
+    )
+    issue(C.attention[instruction_set()](job, operands.grad_out is not None), key, operands)

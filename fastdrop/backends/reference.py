@@ -1,6 +1,9 @@
-"""The mask and the activations in plain, differentiable PyTorch. docs/mask.md is the specification."""
+"""The mask, the activations and attention in plain, differentiable PyTorch. docs/mask.md is the specification."""
 
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -89,3 +92,82 @@ def elementwise_backward(
         assert x is not None
         grad = activate_backward(grad, _kept(drop, mask, x, bias).to(grad.dtype), drop.activation)
     return grad.to(dtype)
+
+
+class Softmax(NamedTuple):
+    """What turns query @ keys^T into attention's weights, besides attn_mask."""
+
+    is_causal: bool
+    scale: float | None
+
+    def factor(self, width: int) -> float:
+        return max(width, 1) ** -0.5 if self.scale is None else self.scale
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def with_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Gives each query head of a group its own copy. A single head is left to broadcast."""
+    if tensor.dim() < 3 or not 1 < tensor.shape[-3] < heads:
+        return tensor
+    return tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
+
+
+def _widened(query: Tensor, keys: Tensor, value: Tensor) -> list[Tensor]:
+    heads = query.shape[-3] if query.dim() > 2 else 1
+    return [with_heads(tensor.to(accumulator(query.dtype)), heads) for tensor in (query, keys, value)]
+
+
+def _weights(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
+    scores = query @ keys.mT * softmax.factor(query.shape[-1])
+    if softmax.is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        scores = torch.where(attn_mask, scores, -torch.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask.to(scores.dtype)
+    fully_masked = (scores == -torch.inf).all(-1, keepdim=True)
+    return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
+
+
+def _keep_weights(p: float, key: Tensor, shape: Sequence[int]) -> Tensor:
+    """Each row starts a block."""
+    blocks = (shape[-1] + 7) // 8
+    decisions = keep_blocks(torch.arange(math.prod(shape[:-1]) * blocks, device=key.device), p, key)
+    return decisions.reshape(*shape[:-1], blocks * 8)[..., : shape[-1]]
+
+
+def attention(drop: Drop, key: Tensor, softmax: Softmax, inputs: Sequence[Any]) -> Tensor:
+    """The inputs are the query, the keys, the value and attn_mask."""
+    with _without_autocast(inputs[0]):
+        query, keys, value = _widened(*inputs[:3])
+        weights = _weights(softmax, query, keys, inputs[3])
+        dropped = torch.where(_keep_weights(drop.p, key, weights.shape), weights, 0)
+        return (dropped @ value * scale(drop.p)).to(inputs[0].dtype)
+
+
+def attention_backward(
+    drop: Drop, key: Tensor, softmax: Softmax, grad: Tensor, inputs: Sequence[Any]
+) -> list[Tensor | None]:
+    """Each input's gradient, for inputs of four dimensions that have one batch size."""
+    with _without_autocast(grad):
+        query, keys, value = _widened(*inputs[:3])
+        weights, grad = _weights(softmax, query, keys, inputs[3]), grad.to(query.dtype) * scale(drop.p)
+        mask = _keep_weights(drop.p, key, weights.shape)
+        weighted = torch.where(mask, grad @ value.mT, 0) * weights
+        grad_scores = weighted - weights * weighted.sum(-1, keepdim=True)
+        scaled, heads = grad_scores * softmax.factor(query.shape[3]), inputs[1].shape[1]
+        by_group = query.shape[0], heads, query.shape[1] // max(heads, 1)
+        for_each_head = scaled.mT @ query, torch.where(mask, weights, 0).mT @ grad
+        grads = [scaled @ keys, *[each.reshape(*by_group, *each.shape[2:]).sum(2) for each in for_each_head]]
+    if inputs[3] is not None and inputs[3].is_floating_point():
+        grads.append(grad_scores.sum_to_size(inputs[3].shape))
+    return [grads[i].to(inputs[i].dtype) if i < len(grads) else None for i in range(4)]
