@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +99,30 @@ def library(name: str, lengths: range = range(128, 129), batch: int = 32) -> Pai
     return Pair(ours, functools.partial(step, stock, itertools.cycle(tokens), False))
 
 
+def enabled(make: Callable[[], Step]) -> Pair:
+    """One stock step with and without `enable`. The two keep their compiled graphs while they take turns."""
+
+    def under(switch: Callable[[], None], is_on: bool) -> Step:
+        def turn() -> None:
+            with mock.patch("torch.compiler.reset"):
+                switch()
+
+        turn()
+        step = make()
+        return lambda: (fastdrop.is_enabled() is is_on or turn(), step())
+
+    return Pair(under(fastdrop.enable, True), under(fastdrop.disable, False))
+
+
+def stock_step(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled: bool = False) -> Step:
+    model, inputs = make(), [_input(*shape) for shape in shapes]
+    if not model.training:
+        return lambda: model(*inputs)
+    # Dynamo shares a graph between all callers that name the same backend.
+    backend = functools.partial(torch._dynamo.lookup_backend("inductor")) if compiled else None
+    return _step(torch.compile(model, backend=backend) if backend else model, inputs, list(model.parameters()))
+
+
 def _layer(kind: type, *sizes: Any, **options: Any) -> Callable[[], nn.Module]:
     return functools.partial(kind, *sizes, **options)
 
@@ -107,6 +132,7 @@ UP, DOWN, LORA = _layer(nn.Linear, 768, 3072), _layer(nn.Linear, 3072, 768), _la
 CONV = _layer(nn.Conv2d, 64, 64, 3, padding=1)
 ENCODER = _layer(nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True)
 DECODER = _layer(nn.TransformerDecoderLayer, 768, 12, 3072, batch_first=True)
+SMALL = _layer(nn.TransformerEncoderLayer, 64, 2, 128, batch_first=True)
 PRE_NORM = _layer(nn.TransformerEncoderLayer, 384, 6, 1000, activation="gelu", norm_first=True, batch_first=True)
 
 CASES: dict[str, dict[str, Callable[[], Pair]]] = {
@@ -136,6 +162,10 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "Llama with LoRA, new lengths": lambda: library("llama_lora", range(100, 131), 8),
         "decoder layer, compiled": lambda: modules(DECODER, TOKENS, TOKENS, compiled=True),
         "feed-forward, compiled": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP, compiled=True),
+        "enable: dropout": lambda: enabled(lambda: stock_step(DROP, TOKENS)),
+        "enable: dropout, eval": lambda: enabled(lambda: stock_step(DROP().eval, TOKENS)),
+        "enable: BERT-base": lambda: enabled(lambda: library("bert").stock),
+        "enable: encoder layer, compiled": lambda: enabled(lambda: stock_step(ENCODER, TOKENS, compiled=True)),
     },
     "cpu": {
         "dropout": lambda: alone(64),
@@ -147,11 +177,15 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "dropout, Linear": row((8, 8), DROP, _layer(nn.Linear, 8, 8)),
         "Linear, dropout": row((8, 8), _layer(nn.Linear, 8, 8), DROP),
         "dropout, convolution": row((1, 4, 4, 4), DROP, _layer(nn.Conv2d, 4, 4, 3, padding=1)),
+        "enable: dropout": lambda: enabled(lambda: stock_step(DROP, (64,))),
+        "enable: dropout, eval": lambda: enabled(lambda: stock_step(DROP().eval, (64,))),
+        "enable: encoder layer, compiled": lambda: enabled(lambda: stock_step(SMALL, (2, 64, 64), compiled=True)),
     },
 }
 
 
 def _seconds(step: Step, repeats: int) -> float:
+    step()  # it may first have to call `enable` or `disable`
     start = time.perf_counter()
     for _ in range(repeats):
         step()
@@ -188,6 +222,7 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
             found["launches"] = "{}/{}".format(
                 *(len(importlib.import_module("nullgpu").launches(step)) for step in pair)
             )
+    fastdrop.disable()
     return found
 
 
