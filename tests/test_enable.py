@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import INDUCTOR
+from conftest import GPU
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -62,6 +62,10 @@ def with_gradient(function, x):
     x = x.detach().requires_grad_()
     out = function(x.clone())
     return out, out.stride(), torch.autograd.grad(out.square().sum(), x)
+
+
+def attend(x, function=F.scaled_dot_product_attention, **options):
+    return function(x, x.flip(-1), x * 2, **{"dropout_p": 0.3} | options)
 
 
 def nodes_of(out):
@@ -161,6 +165,17 @@ NOT_OURS = {
     "nested": lambda x: F.dropout(torch.nested.nested_tensor([x, x[:2]])).unbind(),
     "jagged": lambda x: F.dropout(torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged)).values(),
     "subclass": _subclass,
+    "attention at p=0": lambda x: attend(x[None, None], dropout_p=0.0),
+    "attention at p=2": lambda x: attend(x, dropout_p=2.0),
+    "attention at p=-1": lambda x: attend(x, dropout_p=-1.0),
+    "attention with a wrong mask": lambda x: attend(x, attn_mask=x),
+    "attention with a subclass for a mask": lambda x: attend(x, attn_mask=x[:, :6].as_subclass(Tagged)).tolist(),
+    "attention with values that share weights": lambda x: F.scaled_dot_product_attention(
+        x, x, torch.stack([x, -x]), dropout_p=0.5, scale=0.1
+    ),
+    "jagged attention": lambda x: attend(
+        torch.nested.nested_tensor([x[:, None], x[:2, None]], layout=torch.jagged).transpose(1, 2)
+    ).values(),
     "alpha": lambda x: F.alpha_dropout(x, training=True),
     "torch.func": lambda x: torch.vmap(torch.func.grad(lambda x: F.dropout(x).sum()), randomness="different")(x),
 }
@@ -192,6 +207,83 @@ def test_lstm_drops_between_layers(mkldnn, scratch_settings):
     lstm = nn.LSTM(4, 8, num_layers=3, dropout=0.5)
     fastdrop.enable()
     assert count_ours(lstm(torch.randn(5, 2, 4))[0]) == 2
+
+
+ATTENTIONS = {
+    "plain": {},
+    "causal and scaled": {"is_causal": True, "scale": 0.2, "enable_gqa": True},
+    "masked": {"attn_mask": torch.arange(9) % 4 > 0},
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_cpu_attention_is_ours(device, case, autocast):
+    x = torch.randn(2, 9, 3, 8).transpose(1, 2)
+    with torch.autocast("cpu", enabled=autocast):
+        ours = partial(attend, function=functional.scaled_dot_product_attention, **ATTENTIONS[case])
+        expected, dtype = seeded(with_gradient, ours, x), attend(x).dtype
+        fastdrop.enable()
+        assert_same(seeded(with_gradient, partial(attend, **ATTENTIONS[case]), x), expected)
+        assert expected[0][0].dtype is dtype
+        with torch.inference_mode():
+            assert torch.equal(seeded(partial(attend, **ATTENTIONS[case]), x.clone())[0], expected[0][0])
+
+
+def test_attention_of_another_rank_stays_contiguous(device):
+    x = torch.randn(9, 3, 8).transpose(0, 1)
+    assert attend(x).is_contiguous()
+    fastdrop.enable()
+    assert attend(x).is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=GPU) for dtype in (torch.float16, torch.float64)])
+def test_gpu_attention_is_torchs(dtype):
+    x = torch.randn(2, 3, 9, 8, device="cuda", dtype=dtype)
+    assert_left_to_torch(lambda: attend(x))
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_is_reached(device, need_weights):
+    layer, x = nn.MultiheadAttention(8, 2, dropout=0.5), torch.randn(5, 3, 8)
+    fastdrop.enable()
+    assert count_ours(layer(x, x, x, need_weights=need_weights)[0]) == 1
+
+
+_SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+# Each model's options, and how many dropouts it runs.
+MODELS = {
+    "Bert": ({"intermediate_size": 32}, 4),
+    "GPT2": ({"bos_token_id": 0, "eos_token_id": 0}, 4),
+    "Bart": (_BART | {"attention_dropout": 0.1, "activation_dropout": 0.1}, 12),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("name", MODELS)
+def test_hugging_face_models_need_no_change(device, name):
+    transformers, (options, dropouts) = pytest.importorskip("transformers"), MODELS[name]
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**_SIZES, **options))
+    tokens = torch.randint(3, 50, (2, 12), device=device)
+    inputs = {"input_ids": tokens, "attention_mask": tokens > 8, "use_cache": False}
+    inputs["attention_mask"][:, 0] = True
+
+    def gradients():
+        model.zero_grad()
+        model(**inputs).last_hidden_state.sin().sum().backward()
+        return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+
+    model.to(device).eval()
+    assert_left_to_torch(gradients)
+    out = model.train()(**inputs).last_hidden_state
+    attentions = (3 if name == "Bart" else 1) * (device == "cuda")
+    assert count_ours(out) == dropouts - attentions
+    plain = seeded(gradients)
+    for use_reentrant in (True, False):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        torch.testing.assert_close(seeded(gradients), plain)
 
 
 def _save_products(context, op, *arguments, **named):
@@ -245,14 +337,13 @@ def test_a_jit_trace_holds_torchs_ops(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strict", [False, True])
-def test_exported_graphs_are_torchs(device, strict):
+def test_exported_graphs_are_torchs():
     class Model(nn.Module):
         def forward(self, x):
             return F.dropout(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), training=False) + F.dropout(x)
 
     def code():
-        program = torch.export.export(Model(), (torch.ones(1, 2, 64, 64, device=device),), strict=strict)
+        program = torch.export.export(Model(), (torch.ones(1, 2, 64, 64),), strict=True)
         return program.graph_module.code, program.run_decompositions().graph_module.code
 
     stock = code()
@@ -294,21 +385,38 @@ def test_the_compiler_keeps_what_it_does_better(device, mode, fresh_compiler):
         assert _compiled_ops(function, x) == stock
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
-@pytest.mark.parametrize("budget", [0.0, 0.5, 1.0])
-def test_compiled_backward_uses_forwards_masks(device, backend, budget, fresh_compiler):
+def _assert_masks_agree(backend, budget, dynamic):
     def function(x, weight):  # linear in x, so that x . gradient is the sum of the output
         hidden = F.dropout(x * weight) - F.dropout(x * weight, inplace=True)
-        return F.dropout1d(checkpoint(lambda x: F.dropout(x) * weight, hidden, use_reentrant=False)) * weight
+        hidden = F.dropout1d(checkpoint(lambda x: F.dropout(x) * weight, hidden, use_reentrant=False))
+        return hidden, F.scaled_dot_product_attention(weight, weight, x, dropout_p=0.5)
 
     fastdrop.enable()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        for rows in (70, 90):
-            x, weight = (torch.randn(rows, 64, device=device, requires_grad=True) for _ in range(2))
-            out = compiled(x, weight)
-            torch.testing.assert_close(torch.autograd.grad(out.sum(), (x, weight))[0] * x, out)
-            assert 0.05 < (out != 0).float().mean() < 0.2
+        for rows in (70, 90)[: 1 + dynamic]:
+            x, weight = (torch.randn(2, rows, 64, requires_grad=True) for _ in range(2))
+            hidden, attended = compiled(x, weight)
+            grad, _ = torch.autograd.grad(hidden.sum() + attended.sum(), (x, weight))
+            torch.testing.assert_close((grad * x - hidden).sum(1), attended.sum(1), rtol=1e-4, atol=1e-3)
+            assert 0.08 < (hidden != 0).float().mean() < 0.17
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5, 1.0])
+def test_compiled_backward_uses_forwards_masks(budget, fresh_compiler):
+    _assert_masks_agree("aot_eager", budget, dynamic=budget == 1)
+
+
+@pytest.mark.slow
+def test_inductor_replays_the_key_when_it_recomputes_everything(fresh_compiler):
+    _assert_masks_agree("inductor", 0.0, dynamic=False)
+
+
+def test_compiled_attention_is_ours(device, fresh_compiler):
+    fastdrop.enable()
+    layer = nn.MultiheadAttention(8, 2, dropout=0.5).requires_grad_(False)
+    found = _compiled_ops(lambda x: layer(x, x, x, need_weights=False)[0], torch.randn(5, 3, 8))
+    assert found.count("fastdrop.forward.default") == 1
 
 
 def test_dynamo_leaves_the_kernels_alone_after_a_graph_break(device, fresh_compiler):

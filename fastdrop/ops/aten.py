@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import rule
-from fastdrop.ops import dropout
+from fastdrop.ops import attention, dropout
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop
 from fastdrop.runtime.op import Operand
@@ -21,10 +21,9 @@ def _decline(*_tensors: Operand) -> None:
     return None
 
 
-def _serves(drop: Drop, x: Tensor, *others: Operand) -> bool:
-    if x.dtype not in DTYPES or not all(t is None or private.is_plain(t) for t in (x, *others)):
-        return False
-    return x.numel() > 0 and rule.backend_for(drop, None, x, *others) is not Backend.STOCK
+def _is_ordinary(x: Tensor, *others: Operand) -> bool:
+    """The rule would give some of the rest to the reference, or raise, where torch must keep its say."""
+    return x.dtype in DTYPES and all(t is None or (private.is_plain(t) and t.numel() > 0) for t in (x, *others))
 
 
 def _may_draw_again(x: Tensor) -> bool:
@@ -32,7 +31,7 @@ def _may_draw_again(x: Tensor) -> bool:
     return private.is_stand_in(x) and torch.is_grad_enabled() and private.memory_budget() < 1
 
 
-def _with_replayed_key(plan: Plan) -> Plan:
+def _with_one_key(plan: Plan, x: Tensor) -> Plan:
     """Dynamo has finished by now, so this can neither break the graph nor add a checkpoint, as `new_key` would."""
 
     def keyed(key: Operand, x: Tensor, *others: Operand) -> Tensor:
@@ -41,22 +40,32 @@ def _with_replayed_key(plan: Plan) -> Plan:
         private.mark_last_op_recomputed()  # the compiler restores the generator for a random op with this mark
         return plan(key, x, *others)
 
-    return keyed
+    return keyed if _may_draw_again(x) else plan
 
 
 def _compiler_does_better(x: Tensor, by_channel: bool) -> bool:
     """It fuses its own dropout with the ops around it, where ours is a launch and a pass over memory."""
-    return private.is_stand_in(x) and (by_channel or x.is_cuda or private.is_known(x.numel() < COMPILED_FROM))
+    if not private.is_stand_in(x) or _may_draw_again(x):
+        return False
+    return by_channel or x.is_cuda or private.is_known(x.numel() < COMPILED_FROM)
 
 
 def _plan_dropout(key: Operand, x: Tensor, residual: Operand, p: float, inplace: bool, by_channel: bool) -> Plan:
     dims = tuple(range(2, x.dim())) if by_channel else ()
-    if (by_channel and x.dim() < 2) or not _serves(Drop(p, None, dims), x):
+    if not _is_ordinary(x) or (by_channel and x.dim() < 2) or _compiler_does_better(x, by_channel):
         return _decline
-    if _compiler_does_better(x, by_channel) and not _may_draw_again(x):
+    if rule.backend_for(Drop(p, None, dims), key, x) is Backend.STOCK:
         return _decline
-    plan = dropout.plan(key, x, residual, inplace, p, True, None, dims)
-    return _with_replayed_key(plan) if _may_draw_again(x) else plan
+    return _with_one_key(dropout.plan(key, x, residual, inplace, p, True, None, dims), x)
+
+
+def _plan_attention(key: Operand, query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Plan:
+    if not _is_ordinary(query, keys, value, mask) or not attention.serves(query, keys, value, mask, *options):
+        return _decline
+    plan = _with_one_key(attention.plan(key, query, keys, value, mask, *options), query)
+    if query.dim() == 4 and query.shape[3] == value.shape[-1]:  # laid out as the query, as the model gets it in eval
+        return plan
+    return lambda *tensors: plan(*tensors).contiguous()  # as torch's, on which a `view` may rely
 
 
 def _dropout(inplace: bool, by_channel: bool) -> Callable[..., Any]:
@@ -71,6 +80,15 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
     return train and 0 < p <= 1
 
 
+@private.never_compiled
+def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Operand:
+    return run(_plan_attention, (None, query, keys, value, mask), options)
+
+
+def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> bool:
+    return _drops(query, p, True) and query.is_cpu
+
+
 def overrides() -> list[Override]:
     aten = torch.ops.aten
     return [
@@ -78,4 +96,5 @@ def overrides() -> list[Override]:
         Override(aten.dropout_.default, _drops, _dropout(inplace=True, by_channel=False)),
         Override(aten.feature_dropout.default, _drops, _dropout(inplace=False, by_channel=True)),
         Override(aten.feature_dropout_.default, _drops, _dropout(inplace=True, by_channel=True)),
+        Override(aten.scaled_dot_product_attention.default, _attention_drops, _attend),
     ]
