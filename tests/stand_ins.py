@@ -54,6 +54,7 @@ class Child:
         files = sorted({str(item.path) for item in session.items if stand_in_for(item) == stand_in})
         (requests, ask), (hear, answers) = os.pipe(), os.pipe()
         arguments = [sys.executable, "-m", "pytest", *files, "--exhaustive", f"--serve={requests},{answers}"]
+        arguments += [f"--tb={session.config.getoption('tbstyle')}"]
         self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command(stand_in), *arguments],

@@ -1,0 +1,144 @@
+"""What a step of each op asks of a GPU, at the sizes of real models and by the backend that users get."""
+
+import functools
+import importlib
+import itertools
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import without_runtime
+from oracle import NORM, call, stock
+from workloads import CASES, LAYOUTS, inputs
+
+import fastdrop
+from fastdrop.backends import native
+from fastdrop.backends.rule import converts
+from fastdrop.runtime.drop import DTYPES
+from fastdrop.runtime.extension import C
+
+pytestmark = [pytest.mark.torch_version, pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build")]
+slow = pytest.mark.slow
+
+
+# Where fastdrop still takes more launches or memory than stock. The test fails once an entry is out of date.
+COPIES = {("sliced", "launches")}  # the kernels read dense tensors, where torch's dropout follows any strides
+COPIES_TWICE = {*COPIES, ("permuted", "launches"), ("permuted", "memory")}  # the gradient too, into x's order
+BEHIND = {
+    "dropout": COPIES,
+    "narrow": COPIES_TWICE,
+    "lora": COPIES_TWICE,
+    "wide": {("permuted", "memory"), ("sliced", "memory")},
+    "upward, fused": {*COPIES, ("permuted", "launches")},
+    "dropout_conv": COPIES,
+    "conv_dropout": {("sliced", "memory")},  # by a copy of the bias
+}
+cases = pytest.mark.parametrize("name", CASES)
+
+
+def launches(step):
+    return importlib.import_module("nullgpu").launches(step)
+
+
+def warm_step(forward, tensors):
+    grad = torch.empty_like(forward(tensors))
+
+    def step():
+        return torch.autograd.grad(forward(tensors), list(tensors.values()), grad)
+
+    step()
+    return step
+
+
+def ours(case, tensors):
+    return warm_step(lambda tensors: call(case.op, tensors, p=0.1, **case.options), tensors)
+
+
+def theirs(case, tensors):
+    options = dict(case.options)
+    drop = F.dropout2d if options.pop("shared_dims", None) else F.dropout
+    return warm_step(lambda tensors: stock(case.op, lambda x: drop(x, 0.1), **tensors, **options), tensors)
+
+
+def peak_bytes(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+@pytest.fixture(autouse=True)
+def _on_this_thread():
+    """Autograd's own thread frees the last step's tensors during the next, and no profiler here would see it."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@cases
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, *(pytest.param(d, marks=slow) for d in (torch.half, torch.float))], ids=str
+)
+def test_exact_launches_no_wait_and_no_more_than_stock(arch, monkeypatch, name, dtype):
+    case, behind = CASES[name], {}
+    if arch < 80 and dtype is torch.bfloat16 and "conv" in name:
+        pytest.skip("cuDNN has no bf16 here, so torch launches for each image")
+    is_fused = arch >= 80 and case.fused and (case.op == NORM or dtype.itemsize == 2)
+    tensors = {layout: inputs(case, dtype, layout) for layout in LAYOUTS}
+    steps = {layout: (ours(case, t), theirs(case, t)) for layout, t in tensors.items()}
+    logs = {layout: launches(pair[0]) for layout, pair in steps.items()}
+    assert tuple(map(len, logs.values())) == (case.fused if is_fused else case.launches), logs
+    for layout, pair in steps.items():
+        assert "sync" not in logs[layout]
+        excess = {
+            "launches": len(logs[layout]) - len(launches(pair[1])),
+            "memory": peak_bytes(pair[0]) - peak_bytes(pair[1]),
+        }
+        behind |= {(layout, what): amount for what, amount in excess.items() if amount > 0}
+    assert behind.keys() == BEHIND.get(f"{name}, fused" if is_fused else None, BEHIND.get(name, set())), behind
+
+    without_runtime(monkeypatch)
+    in_python = {layout: launches(ours(case, t)) for layout, t in tensors.items()}
+    # torch's linear copies a time-first input if the weight's transpose needs a gradient, which below autograd it never
+    # does. There it runs a batched GEMM instead.
+    differing = ["permuted"] if case.op == "dropout_linear" else []
+    assert [layout for layout in LAYOUTS if in_python[layout] != logs[layout]] == differing, (in_python, logs)
+
+
+@cases
+def test_backward_runs_no_python(name):
+    case, frames = CASES[name], []
+    tensors = inputs(case, torch.bfloat16)
+    ours(case, tensors)
+    out = call(case.op, tensors, p=0.1, **case.options)
+    grad, wanted = torch.empty_like(out), tuple(tensors.values())
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))
+    try:
+        torch.autograd.Variable._execution_engine.run_backward((out,), (grad,), False, False, wanted, False, False)
+    finally:
+        sys.setprofile(None)
+    assert frames == []
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_a_call_takes_from_the_generator_what_new_key_does(monkeypatch, in_python):
+    if in_python:
+        without_runtime(monkeypatch)
+    generator, x = torch.cuda.default_generators[torch.cuda.current_device()], torch.empty(64, device="cuda")
+    fastdrop.new_key("cuda")
+    taken = generator.get_offset()
+    fastdrop.functional.dropout(x)
+    assert generator.get_offset() == 2 * taken > 0
+
+
+def test_the_host_asks_for_the_kernels_that_the_fatbin_has():
+    module, asked = C.cuda_module(0), set()
+    for source, target, size, has_grad in itertools.product(range(4), range(4), (16, 17), (False, True)):
+        given = [True, False, False, has_grad, not has_grad, has_grad]
+        job = C.Job(given, size, (source, target, 0), (0, 1), [(1, size)], (), 0, True)
+        if converts(DTYPES[source], DTYPES[target]):
+            asked |= set(launches(functools.partial(C.cuda_elementwise(job, module), *[0] * 9)))
+    built = re.findall(rb"\.text\.(_Z\w*fastdrop_elementwise\w+)\0", Path(C.__file__).read_bytes())
+    assert asked == {name.decode() for name in built} and len(asked) == 24
