@@ -13,7 +13,8 @@ from fastdrop.runtime import extension, loader
 
 package = Path(fastdrop.__file__).parent
 assert package.is_relative_to(sys.prefix), package
-assert (package / "py.typed").exists() and (package / "kernels/mask.py").exists()
+for name in ("py.typed", "kernels/mask.py", "runtime/csrc/module.cpp", "runtime/csrc/node.h"):
+    assert (package / name).is_file(), name
 built = "none" if extension.MISSING else "cuda" if native.has_cuda() else "cpu"
 assert built == sys.argv[1], (built, extension.MISSING)
 
