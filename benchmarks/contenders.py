@@ -138,7 +138,7 @@ def set_up(case: Case, device: str) -> Setup:
     steps |= {"eager": stock, "compile": torch.compile(stock, fullgraph=True, dynamic=False)}
     steps["no_dropout"] = plain if before or after or count == 2 else lambda x: x * 2
     if device == "cuda" and case.outputs:
-        for name, backend in (("streaming", "native"), ("inside", "triton")):
+        for name, backend in (("elementwise", "native"), ("in_gemm", "triton")):
             steps[name] = fastdrop.use_backend(backend)(steps["functional"])
     return Setup(inputs, list(plain.parameters()), steps)
 

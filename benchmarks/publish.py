@@ -35,11 +35,8 @@ def chart(devices: list[Cases]) -> Figure:
     figure = Figure(figsize=(7.5 * len(devices), 7), layout="constrained")
     for axes, cases in zip(figure.subplots(1, len(devices), squeeze=False)[0], devices, strict=True):
         for at, rows in enumerate(cases.values()):
-            clock = "gpu_us" if rows[0]["gpu_us"] else "wall_us"
-            times = {row["contender"]: float(row[clock]) for row in rows}
-            gain = min(times["eager"], times.get("compile", times["eager"])) / times.get(
-                "module", times.get("functional")
-            )
+            results = report.Results(rows)
+            gain = min(results.ratio(peer, results.clocks[0]) for peer in ("eager", "compile") if peer in results.rows)
             axes.barh(at, gain - 1, left=1, color="tab:blue" if gain >= 1 else "tab:red")
             axes.annotate(f"{gain:.2f}", (max(gain, 1), at), (3, -3), textcoords="offset points", fontsize=8)
         first = next(iter(cases.values()))[0]
