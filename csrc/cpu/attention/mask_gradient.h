@@ -26,19 +26,29 @@ class MaskGradient {
         columns_(grad_.column ? job_.keys : 1),
         sum_(schedule, part, carver,
              (grad_.batch ? 1 : job_.batch) * (grad_.head ? matrices_ : job_.heads) * job_.queries,
-             grad_.data ? matrices_ * rows_ : 0, columns_) {}
+             grad_.data ? matrices_ * rows_ : 0, columns_),
+        block_sum_(take_matrix<A>(carver, 1, shared_by_rows() ? columns_ : 0)) {}
 
   // The rows that the block adds to, or null. Softmax ignores what all keys share, so that gradient stays zero.
   Matrix<A> open(const Block& block) const {
     const Matrix<A> sum = sum_.open(block);
     if (!grad_.data || !grad_.column) return {};
-    return Matrix<A>{sum.at(block.head % matrices_ * rows_), grad_.row ? sum.row : 0}.from(block.first);
+    if (!shared_by_rows()) return sum.from(block.head % matrices_ * rows_ + block.first);
+    std::memset(block_sum_.data, 0, block_sum_.row * sizeof(A));
+    return {block_sum_.data, 0};
   }
 
-  void close(const Block& block) const { sum_.close(block, writer()); }
+  void close(const Block& block) const {
+    A* const total = sum_.of(block).at(block.head % matrices_);
+    for (int64_t j = 0; j < block_sum_.row; j += kLanes<A>) store(total + j, load(total + j) + load(block_sum_.data + j));
+    sum_.close(block, writer());
+  }
+
   void merge() const { sum_.merge(writer()); }
 
  private:
+  bool shared_by_rows() const { return grad_.data && grad_.column && !grad_.row; }
+
   template <class M>
   void write_rows(const Block& span, Matrix<A> sum, int64_t first, int64_t rows) const {
     const A scale = A(kept_scale(job_));
@@ -51,6 +61,7 @@ class MaskGradient {
   const Strided<void>& grad_;
   const int64_t matrices_, rows_, columns_;
   const SharedSum<A> sum_;
+  const Matrix<A> block_sum_;  // adding every row straight to the total would round far more
 };
 
 }  // namespace

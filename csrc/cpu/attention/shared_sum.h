@@ -23,10 +23,12 @@ class SharedSum {
         joined_(take_matrix<A>(carver, schedule.parts > 1 ? rows : 0, columns)) {}
 
   // The sum that the block adds to.
+  Matrix<A> of(const Block& block) const { return share(part_, block.start / span_ * span_ < begin_); }
+
+  // The same, cleared if this block is the first to add to it.
   Matrix<A> open(const Block& block) const {
-    const int64_t first = block.start / span_ * span_;
-    const Matrix<A> sum = share(part_, first < begin_);
-    if (block.start == most(first, begin_)) std::memset(sum.data, 0, rows_ * sum.row * sizeof(A));
+    const Matrix<A> sum = of(block);
+    if (block.start == begin_ || block.start % span_ == 0) std::memset(sum.data, 0, rows_ * sum.row * sizeof(A));
     return sum;
   }
 
