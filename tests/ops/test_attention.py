@@ -1,0 +1,605 @@
+"""Attention with dropout, against float64 with the mask that docs/mask.md specifies."""
+
+import itertools
+import math
+import random
+from functools import lru_cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import BUILDS, CPU, CPU_IN_PYTHON, GPU, INDUCTOR, REFERENCE, _enter
+from oracle import DTYPES, assert_as_exact, error_of, kept_for_backward, results, storage_address, widen
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import fastdrop
+from fastdrop.functional import scaled_dot_product_attention as attend
+from fastdrop.ops import attention
+
+KEY = torch.tensor([-0x1234567890ABCDEF])
+LONG = 300  # keys; more than one tile holds
+
+
+@pytest.fixture(params=[REFERENCE, *BUILDS[:3]])
+def implementation(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[CPU, CPU_IN_PYTHON])
+def runner(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def operands(dtype=torch.float32, queries=19, keys=27, heads=(2, 2), batch=2, widths=(16, 24)):
+    shapes = {
+        "query": (batch, heads[0], queries, widths[0]),
+        "keys": (batch, heads[1], keys, widths[0]),
+        "value": (batch, heads[1], keys, widths[1]),
+    }
+    return of_shapes(shapes, dtype)
+
+
+def of_shapes(shapes, dtype=torch.float32):
+    return {name: torch.randn(shape).to(dtype).requires_grad_() for name, shape in shapes.items()}
+
+
+@lru_cache(maxsize=1)
+def keep_of(shape, p, key=KEY):
+    padded = torch.empty(*shape[:-1], math.ceil(shape[-1] / 8) * 8)
+    return fastdrop.keep_mask(padded, p, key)[..., : shape[-1]]
+
+
+def stock(query, keys, value, attn_mask=None, dropout_p=0.3, is_causal=False, scale=None, enable_gqa=False, key=KEY):
+    """What torch runs on a CPU when there is dropout, around our mask. It widens 16-bit operands."""
+    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
+    query, keys, value = query.to(wide), keys.to(wide), value.to(wide)
+    if enable_gqa:
+        keys, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (keys, value))
+    scores = query @ keys.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        scores = scores + (attn_mask if attn_mask.is_floating_point() else attn_mask.to(wide).log())
+    weights = torch._safe_softmax(scores, -1) * keep_of(scores.shape, dropout_p, key)
+    return (weights * (1 / (1 - dropout_p) if dropout_p < 1 else 0) @ value).to(dtype)
+
+
+def ours(dropout_p=0.3, key=KEY, **arguments):
+    return attend(**arguments, dropout_p=dropout_p, key=key)
+
+
+def check(tensors, grad=None, wrap=lambda f: f, **options):
+    """Runs forward and backward, and holds every result to the oracle."""
+    actual, grad = results(wrap(lambda **tensors: ours(**tensors, **options)), tensors, grad)
+    # The largest of a few rounding errors is itself noisy, so stock's is taken from several inputs of the same size.
+    nearby = [{n: (t.detach() * f).requires_grad_(t.requires_grad) for n, t in tensors.items()} for f in (0.99, 1.01)]
+    theirs = partial(stock, **options)
+    runs = [(results(theirs, t, grad)[0], results(theirs, widen(t), grad)[0]) for t in (tensors, *nearby)]
+    for name, expected in runs[0][0].items():
+        assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
+        stock_error = max(error_of(rounded[name], exact[name]) for rounded, exact in runs)
+        assert_as_exact(actual[name], runs[0][1][name], stock_error, name)
+    return actual
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("lengths", [(1, 70), (50, 50), (LONG, LONG), (40, LONG), (LONG, 40)], ids=str)
+def test_values(implementation, dtype, is_causal, lengths):
+    """Causal attention is aligned top-left, and the softmax sums the dropped weights too."""
+    check(operands(dtype, *lengths, batch=1, widths=(32, 40)), is_causal=is_causal)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("scale", [1.0, 8.0])
+def test_peaked_softmax_over_several_tiles(implementation, dtype, scale):
+    """The gradient of the scores is a small difference here, which the rounded output cannot give."""
+    check(operands(dtype, 100, 600, batch=1, widths=(64, 64)), scale=scale)
+
+
+@pytest.mark.parametrize("widths", [(1, 3), (7, 1), (63, 65), (128, 170)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_widths(implementation, widths, dtype):
+    check(operands(dtype, widths=widths))
+
+
+@pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=4)), ids=str)
+def test_each_subset_of_gradients(runner, wanted):
+    for dtype in (torch.float32, torch.bfloat16):
+        tensors = operands(dtype, 9, LONG) | of_shapes({"attn_mask": (2, 9, LONG)}, dtype)
+        check({name: t.requires_grad_(on) for (name, t), on in zip(tensors.items(), wanted, strict=True)})
+
+
+@pytest.mark.parametrize("hidden", [None, -math.inf, torch.finfo(torch.float32).min], ids=str)
+@pytest.mark.parametrize("keys", [27, LONG])
+def test_masked_rows_and_tiles(implementation, hidden, keys):
+    visible = torch.rand(2, 1, 19, keys) > 0.3
+    visible[:, :, 1::5] = False
+    visible[:, :, 2::5, : keys * 3 // 4] = False
+    mask = visible if hidden is None else torch.zeros(visible.shape).masked_fill(~visible, hidden)
+    found = check(operands(keys=keys), attn_mask=mask)
+    if hidden in (None, -math.inf):
+        assert not found["out"][:, :, 1::5].any() and not found["query"][:, :, 1::5].any()
+
+
+@pytest.mark.parametrize("dims", list(itertools.product([0, 1], repeat=4)), ids=str)
+def test_broadcast_masks_and_learned_biases(runner, threads, dims):
+    """With grouped heads, and with several threads adding to each gradient."""
+    threads(3)
+    tensors = operands(queries=61, keys=90, heads=(4, 2), batch=3)
+    shape = [size if full else 1 for size, full in zip((3, 4, 61, 90), dims, strict=True)]
+    check(tensors, attn_mask=torch.rand(shape) > 0.3, enable_gqa=True)
+    check(tensors | of_shapes({"attn_mask": shape}), enable_gqa=True)
+
+
+def test_bias_that_thousands_of_rows_share(implementation):
+    check(operands(queries=256, keys=64, heads=(8, 8), batch=4) | of_shapes({"attn_mask": (64,)}))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("is_float32", [False, True])
+def test_dtypes_of_a_bias(implementation, dtype, is_float32):
+    bias = torch.randn(2, 19, 27).to(torch.float32 if is_float32 else dtype)
+    check(operands(dtype) | {"attn_mask": bias.requires_grad_()})
+
+
+@pytest.mark.parametrize("p", [1e-5, 0.1, 0.75, 0.99999, 1])
+@pytest.mark.parametrize(("length", "is_causal"), [(77, False), (LONG, False), (LONG, True)])
+@pytest.mark.parametrize("count", [1, 5])
+def test_mask_is_the_same_for_any_tiles_and_threads(implementation, threads, p, length, is_causal, count):
+    """With equal scores and an identity as the value, each pass shows every decision."""
+    threads(count)
+    query, eye = torch.zeros(2, 2, length, 8), torch.eye(length).expand(2, 2, -1, -1)
+    value = eye.clone().requires_grad_()
+    out = attend(query, query, value, None, p, is_causal, key=KEY)
+    expected = keep_of(out.shape, p).tril(0 if is_causal else length)
+    assert torch.equal(out != 0, expected)
+    assert torch.equal(torch.autograd.grad(out, value, eye)[0].mT != 0, expected)
+
+
+LAYOUTS = {
+    "heads_inside": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
+    "time_first": lambda t: t.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "sliced": lambda t: t.new_ones(*t.shape[:3], 2 * t.shape[3] + 1)[..., 1::2].copy_(t),
+    "expanded": lambda t: t[:1].expand(t.shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_strided_inputs(implementation, layout, dtype):
+    tensors = operands(dtype, widths=(16, 16)) | of_shapes({"attn_mask": (2, 2, 19, 27)}, dtype)
+    tensors = {name: LAYOUTS[layout](t.detach()).requires_grad_() for name, t in tensors.items()}
+    found = check(tensors, grad=lambda out: LAYOUTS[layout](torch.randn(out.shape).to(out)))
+    like = tensors["query"] if layout in ("heads_inside", "time_first") else tensors["query"].contiguous()
+    assert found["out"].stride() == like.stride()
+
+
+@pytest.mark.parametrize(
+    ("leading", "mask", "enable_gqa"),
+    [
+        (((), (), ()), (5, 9), False),
+        (((3,), (3,), (3,)), (9,), False),
+        (((2, 3, 4), (2, 3, 4), (2, 3, 4)), (3, 1, 5, 9), False),
+        (((2, 3, 4), (3, 2), (2, 1, 2)), (1, 1, 4, 1, 9), True),
+        (((2, 4), (1, 4), (4,)), (), False),
+        (((2, 4), (2, 1), (2, 4)), None, False),
+        (((2, 4), (2, 1), (2, 1)), None, False),
+        (((), (2, 4), (2, 4)), (2, 1, 1, 9), False),
+        (((2, 1), (2, 4), (2, 1)), None, False),
+        (((2, 6), (2, 2), (2, 3)), None, True),
+        (((2, 8), (2, 2), (2, 4)), None, True),
+        (((1, 4), (1, 4), (3, 4)), (4, 5, 9), False),
+        (((1,), (), (2, 3)), None, False),
+        (((4,), (4,), (1, 1, 4)), None, False),
+    ],
+    ids=str,
+)
+def test_leading_dimensions_broadcast_as_in_torch(leading, mask, enable_gqa):
+    shapes = {"query": (*leading[0], 5, 8), "keys": (*leading[1], 9, 8), "value": (*leading[2], 9, 6)}
+    tensors = of_shapes(shapes if mask is None else shapes | {"attn_mask": mask}, torch.float64)
+    found = check(tensors, enable_gqa=enable_gqa)
+    assert (
+        found["out"].shape
+        == F.scaled_dot_product_attention(*tensors.values(), dropout_p=0.3, enable_gqa=enable_gqa).shape
+    )
+    with fastdrop.use_backend("reference"):
+        check(tensors, enable_gqa=enable_gqa)
+
+
+def test_output_of_five_dimensions_lies_as_the_query_does(implementation):
+    query = torch.randn(2, 7, 3, 4, 8).permute(0, 2, 3, 1, 4)
+    assert check({"query": query, "keys": query, "value": query})["out"].stride() == query.stride()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"batch": 0}, {"heads": (0, 0)}, {"queries": 0}, {"keys": 0}, {"widths": (0, 8)}, {"widths": (8, 0)}],
+    ids=str,
+)
+def test_empty_tensors(implementation, sizes):
+    tensors = operands(**sizes)
+    check(tensors | of_shapes({"attn_mask": (1, tensors["keys"].shape[2])}))
+
+
+def test_p_of_one_gives_zeros(implementation):
+    assert not any(found.any() for found in check(operands(keys=LONG), dropout_p=1).values())
+
+
+def test_key_is_torchs_keys_unless_those_came_by_position():
+    query, keys, value = operands().values()
+    calls = [
+        lambda: attend(query, keys, value, None, 0.3),
+        lambda: attend(query, key=keys, value=value, dropout_p=0.3),
+        lambda: attend(query=query, key=keys, value=value, attn_mask=None, dropout_p=torch.tensor(0.3).double()),
+        lambda: attend(query, keys, value=value, dropout_p=0.3, key=fastdrop.new_key("cpu")),
+    ]
+    outputs = [torch.manual_seed(1) and call() for call in calls]
+    assert all(torch.equal(out, outputs[0]) for out in outputs)
+    assert not torch.equal(calls[0](), outputs[0])
+
+
+def test_two_forwards_keep_their_own_masks(runner):
+    tensors, keys = operands(), [torch.manual_seed(seed) and fastdrop.new_key("cpu") for seed in (1, 2)]
+    outputs = [torch.manual_seed(seed) and ours(**tensors, key=None) for seed in (1, 2)]
+    for out, key in [*zip(outputs, keys, strict=True)] * 2:
+        found = torch.autograd.grad(out.sum(), list(tensors.values()), retain_graph=True)
+        torch.testing.assert_close(found, torch.autograd.grad(stock(**tensors, key=key).sum(), list(tensors.values())))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_output_may_be_changed_in_place(runner, dtype):
+    tensors = operands(dtype, keys=LONG)
+    found, grad = results(lambda **t: ours(**t).add_(5), tensors)
+    expected = results(ours, tensors, grad)[0]
+    assert all(torch.equal(found[name], expected[name]) for name in tensors)
+
+
+def test_input_changed_before_backward_raises(runner):
+    tensors = {name: tensor.clone() for name, tensor in operands().items()}
+    out = ours(**tensors)
+    tensors["keys"].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("mask", [None, "boolean", "additive"])
+def test_keeps_no_more_than_torchs_flash_kernel(runner, dtype, mask):
+    """With the projections on both sides, which keep some of the same tensors."""
+    fused, weight = torch.randn(2, 64, 3, 4, 16).to(dtype).requires_grad_(), torch.randn(8, 64).to(dtype)
+    attn_mask = {None: None, "boolean": torch.rand(64, 64) > 0.5, "additive": torch.randn(2, 1, 1, 64).to(dtype)}[mask]
+
+    def kept(function, p):
+        def block():
+            out = function(*fused.permute(2, 0, 3, 1, 4), attn_mask, p)
+            return F.linear(out.transpose(1, 2).flatten(2), weight.requires_grad_())
+
+        storages = {storage_address(t): t.untyped_storage().nbytes() for t in kept_for_backward(block)}
+        return sum(storages.values())
+
+    assert kept(attend, 0.1) <= kept(F.scaled_dot_product_attention, 0) < kept(F.scaled_dot_product_attention, 0.1)
+
+
+def test_runs_as_one_node_of_the_runtime():
+    assert ours(**operands()).grad_fn.name() == "FastdropAttentionBackward"
+
+
+def test_p_of_zero_is_torchs_and_draws_nothing():
+    tensors, state = operands(), torch.get_rng_state()
+    out = ours(**tensors, dropout_p=0.0, is_causal=True, scale=0.3)
+    assert torch.equal(out, F.scaled_dot_product_attention(*tensors.values(), is_causal=True, scale=0.3))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def _jagged(tensor):
+    return torch.nested.nested_tensor(list(tensor.detach().transpose(1, 2)), layout=torch.jagged).transpose(1, 2)
+
+
+OTHER_TENSORS = {
+    "subclass": lambda *inputs: (*[t.as_subclass(Subclass) for t in inputs], None),
+    "causal_bias": lambda *inputs: (*inputs, causal_lower_right(19, 27)),
+    "nested": lambda *inputs: (*map(_jagged, inputs), None),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", OTHER_TENSORS)
+def test_other_tensors_go_to_torch(kind):
+    inputs = OTHER_TENSORS[kind](*operands().values())
+    found, expected = (torch.manual_seed(0) and f(*inputs, 0.3) for f in (attend, F.scaled_dot_product_attention))
+    assert type(found) is type(expected) and all(map(torch.equal, found.unbind(), expected.unbind()))
+    assert not attention.serves(*inputs, 0.3, False, None, False)
+
+
+@pytest.mark.parametrize("key", [None, KEY.to("meta")], ids=["stock", "reference"])
+def test_meta_tensors(key):
+    out = ours(**{name: tensor.to("meta") for name, tensor in operands().items()}, key=key)
+    assert out.is_meta and out.shape == (2, 2, 19, 24)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+def test_gpu_runs_torchs_unless_given_a_key(device):
+    tensors = operands()
+    inputs = [tensor.to(device) for tensor in tensors.values()]
+    assert torch.equal(
+        *(torch.manual_seed(0) and f(*inputs, None, 0.3) for f in (attend, F.scaled_dot_product_attention))
+    )
+    torch.testing.assert_close(attend(*inputs, None, 0.3, key=KEY.to(device)).cpu(), stock(**tensors))
+
+
+def test_serves_only_what_runs_without_torchs_attention(monkeypatch):
+    query, keys, value = operands().values()
+    options = 0.3, False, None, False
+    assert not attention.serves(query, keys, value, None, 0.0, *options[1:])
+    assert not attention.serves(query, keys[..., 1:], value, None, *options)
+    assert not attention.serves(query[:1], keys[:1], value, None, *options)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    for backend in ("native", "reference"):
+        with fastdrop.use_backend(backend):
+            assert attention.serves(query, keys, value, None, *options)
+            assert attend(query, keys, value, None, 0.3).shape == (2, 2, 19, 24)
+
+
+def test_a_forced_backend_with_no_kernel_raises():
+    with fastdrop.use_backend("triton"), pytest.raises(RuntimeError, match="triton backend cannot serve"):
+        ours(**operands())
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "bad"),
+    [
+        ("dropout_p", ValueError, -0.1),
+        ("dropout_p", ValueError, 1.1),
+        ("dropout_p", ValueError, math.nan),
+        ("dropout_p", TypeError, "0.1"),
+        ("is_causal", TypeError, None),
+        ("enable_gqa", TypeError, "yes"),
+        ("scale", TypeError, "1"),
+        ("key", ValueError, torch.zeros(2, dtype=torch.int64)),
+        ("key", TypeError, 3),
+        ("query", TypeError, [1.0]),
+        ("query", TypeError, torch.zeros(2, 2, 19, 16, dtype=torch.int32)),
+        ("query", ValueError, torch.zeros(16)),
+        ("keys", ValueError, torch.zeros(2, 2, 27, 15)),
+        ("keys", ValueError, torch.zeros(3, 2, 27, 16)),
+        ("keys", ValueError, torch.zeros(2, 4, 27, 16)),
+        ("keys", ValueError, torch.zeros(2, 2, 27, 16, device="meta")),
+        ("keys", TypeError, torch.zeros(2, 2, 27, 16, dtype=torch.float64)),
+        ("value", TypeError, None),
+        ("value", ValueError, torch.zeros(2, 2, 26, 24)),
+        ("value", ValueError, torch.zeros(2, 3, 27, 24)),
+        ("attn_mask", ValueError, torch.zeros(19, 26)),
+        ("attn_mask", ValueError, torch.zeros(1, 2, 2, 19, 27)),
+        ("attn_mask", TypeError, torch.zeros(19, 27, dtype=torch.int64)),
+        ("attn_mask", TypeError, torch.zeros(19, 27, dtype=torch.float16)),
+    ],
+)
+def test_errors_name_the_argument(name, error, bad):
+    with pytest.raises(error, match=f"^{name} "):
+        ours(**operands() | {"key": None, name: bad})
+
+
+def test_errors_of_options_that_do_not_suit_the_tensors():
+    with pytest.raises(ValueError, match="attn_mask must be None when is_causal"):
+        ours(**operands(), attn_mask=torch.zeros(19, 27), is_causal=True)
+    with pytest.raises(ValueError, match="keys has 2 heads"):
+        ours(**operands(heads=(3, 2)), enable_gqa=True)
+    with pytest.raises(ValueError, match="enable_gqa needs"):
+        ours(**{name: tensor[0, 0] for name, tensor in operands().items()}, enable_gqa=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast(implementation, dtype):
+    tensors = operands() | of_shapes({"attn_mask": (19, 27)})
+    tensors["keys"] = tensors["keys"].detach().half().requires_grad_()
+    found, grad = results(torch.autocast("cpu", dtype)(ours), tensors)
+    expected = results(lambda **t: ours(**{name: t[name].to(dtype) for name in t}), tensors, grad)[0]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with torch.autocast("cpu", dtype):
+        assert found["out"].dtype is F.scaled_dot_product_attention(*tensors.values(), 0.3).dtype
+        assert ours(**operands(torch.float64)).dtype is torch.float64
+
+
+def _selective(policy):
+    return {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(lambda *_, **__: policy)}
+
+
+CHECKPOINTS = {
+    "reentrant": {"use_reentrant": True},
+    "non_reentrant": {"use_reentrant": False},
+    "selective_save": _selective(CheckpointPolicy.MUST_SAVE),
+    "selective_recompute": _selective(CheckpointPolicy.PREFER_RECOMPUTE),
+}
+
+
+def _seeded_gradients(function, tensors):
+    torch.manual_seed(3)
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors.values()]
+    out = function(*leaves)
+    out.sin().sum().backward()
+    return [out, *[leaf.grad for leaf in leaves]]
+
+
+def _two_layers(query, keys, value):
+    return attend(attend(query, keys, keys, None, 0.3), keys, value, None, 0.3)
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_checkpointing(runner, kind, dtype):
+    tensors = operands(dtype, keys=LONG)
+    found = _seeded_gradients(lambda *inputs: checkpoint(_two_layers, *inputs, **CHECKPOINTS[kind]), tensors)
+    torch.testing.assert_close(found, _seeded_gradients(_two_layers, tensors), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [LAYOUTS["transposed"], torch.Tensor.double], ids=["strides", "dtype"])
+def test_hooks_that_change_what_is_kept(runner, change):
+    def hooked(function):
+        def call(**tensors):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: change(t.detach()), lambda t: t):
+                return function(**tensors)
+
+        return call
+
+    check(operands(keys=LONG) | of_shapes({"attn_mask": (19, LONG)}), wrap=hooked)
+
+
+def _small():
+    return operands(torch.float64, 3, 5, (4, 2), widths=(2, 3)) | of_shapes({"attn_mask": (4, 1, 5)}, torch.float64)
+
+
+def _positional(function, **options):
+    return lambda query, keys, value, attn_mask: function(
+        query=query, keys=keys, value=value, attn_mask=attn_mask, enable_gqa=True, **options
+    )
+
+
+def test_double_backward(runner):
+    def penalised(function):
+        inputs = list(tensors.values())
+        first = torch.autograd.grad(_positional(function)(*inputs).sin().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
+
+    tensors = _small()
+    torch.testing.assert_close(penalised(ours), penalised(stock))
+
+
+def _tangent(function, *inputs):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*[forward_ad.make_dual(t, t.cos()) for t in inputs])).tangent
+
+
+TRANSFORMS = {
+    "grad": lambda f, *inputs: torch.func.grad(lambda *t: f(*t).sin().sum(), (0, 1, 2, 3))(*inputs),
+    "jacrev": lambda f, *inputs: torch.func.jacrev(f, (0, 1, 2, 3))(*inputs),
+    "forward_ad": _tangent,
+    "batched_backward": lambda f, *inputs: torch.autograd.functional.jacobian(f, inputs, vectorize=True),
+    "vmap": lambda f, *inputs: torch.func.vmap(f, (0, 0, 0, None))(*inputs),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms(transform):
+    inputs = _small().values()
+    torch.testing.assert_close(*(TRANSFORMS[transform](_positional(f), *inputs) for f in (ours, stock)))
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_randomness(randomness):
+    query = torch.randn(2, 19, 16).expand(2, -1, -1, -1)
+    out = torch.func.vmap(lambda x: attend(x, x, x, None, 0.3), randomness=randomness)(query)
+    assert torch.equal(*out) == (randomness == "same")
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
+@pytest.mark.parametrize("folded", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_compiles_once_for_all_sizes(fresh_compiler, backend, folded):
+    counter = CompileCounterWithBackend(backend)
+
+    def block(query, keys, value, attn_mask):
+        query, attn_mask = query.transpose(1, 2), attn_mask[0, 0] if folded else attn_mask
+        return attend(query, keys, value[0] if folded else value, attn_mask, 0.3, enable_gqa=True, key=KEY)
+
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    for batch, queries, keys in ((3, 19, 27), (5, 40, LONG)):
+        tensors = operands(torch.float32, queries, keys, (4, 2), batch)
+        tensors |= of_shapes({"query": (batch, queries, 4, 16), "attn_mask": (batch, 1, queries, keys)})
+        found, grad = results(compiled, tensors)
+        expected = results(block, tensors, grad)[0]
+        torch.testing.assert_close(found, expected)
+        assert found["out"].stride() == expected["out"].stride()
+    assert counter.frame_count == 1
+
+
+@pytest.mark.torch_version
+def test_compiled_self_attention_under_autocast_draws_eagers_masks(fresh_compiler):
+    @torch.autocast("cpu")
+    def block(x):
+        return attend(x, x, x, None, 0.3, True) - attend(x, key=x, value=x, dropout_p=0.3, is_causal=True, scale=0.25)
+
+    compiled, tensors = torch.compile(block, fullgraph=True, backend="aot_eager"), of_shapes({"x": (2, 2, 19, 16)})
+    found = _seeded_gradients(compiled, tensors)
+    torch.testing.assert_close(found, _seeded_gradients(block, tensors))
+    assert found[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [0.5, 1])
+def test_compiled_backward_uses_forwards_mask(fresh_compiler, budget):
+    query, value = torch.zeros(1, 2, 32, 8), torch.eye(32).repeat(1, 2, 1, 1).requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        out = torch.compile(lambda value: attend(query, query, value * 2, None, 0.5), fullgraph=True)(value)
+        torch.testing.assert_close(torch.autograd.grad(out, value, value.detach())[0].mT, out)
+
+
+@pytest.mark.slow
+def test_transform_inside_compiled_code(fresh_compiler):
+    inputs = _small().values()
+    compiled = torch.compile(partial(TRANSFORMS["grad"], _positional(ours)), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), TRANSFORMS["grad"](_positional(stock), *inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_registered_ops_pass_opcheck(dtype):
+    calls = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), named=None):
+            if function.namespace == "fastdrop":
+                calls.append((function, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)))
+            return function(*arguments, **named or {})
+
+    with Spy():
+        results(ours, operands(dtype) | of_shapes({"attn_mask": (19, 27)}))
+    assert len(calls) == 2
+    for function, arguments in calls:
+        torch.library.opcheck(function, arguments)
+
+
+def test_export_holds_only_stock_ops():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return attend(x, x, x, None, 0.3)
+
+    graph = torch.export.export(Model(), (torch.randn(2, 2, 5, 8),)).graph
+    targets = [node.target for node in graph.nodes if node.op == "call_function"]
+    assert targets == [torch.ops.aten.scaled_dot_product_attention.default]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_calls(implementation, threads, seed):
+    pick = random.Random(f"{implementation.build} {seed}").choice
+    for _ in range(8):
+        threads(pick([1, 2, 3]))
+        dtype, kv_heads, lengths = pick(DTYPES), pick([1, 2, 3]), [pick([1, 2, 7, 17, 50, 97, 257]) for _ in range(2)]
+        heads, widths = (kv_heads * pick([1, 2]), kv_heads), [pick([1, 3, 17, 32, 65]) for _ in range(2)]
+        tensors = operands(dtype, *lengths, heads, pick([1, 2]), widths)
+        options = {"dropout_p": pick([0.1, 0.5]), "scale": pick([None, -0.1]), "enable_gqa": True}
+        shape = [pick([1, size]) for size in (*tensors["query"].shape[:3], lengths[1])]
+        options |= pick([{}, {"is_causal": True}, {"attn_mask": torch.rand(shape) > 0.3}])
+        tensors |= of_shapes({"attn_mask": shape}, dtype) if len(options) == 3 and pick([False, True]) else {}
+        layouts = [torch.clone, *LAYOUTS.values()]
+        check(
+            {n: pick(layouts)(t.detach()).requires_grad_(pick([True, True, False])) for n, t in tensors.items()},
+            **options,
+        )
