@@ -34,6 +34,7 @@ def options(
         p = checks.probability(p)
     except (TypeError, ValueError) as error:
         raise type(error)(f"dropout_{error}") from None  # the message starts with "p"
+    # Only a branch makes Dynamo specialise on a symbolic bool.
     softmax = Softmax(True if is_causal else False, None if scale is None else float(scale))  # noqa: SIM210
     return checks.options(key, inputs[0], p, True), softmax
 

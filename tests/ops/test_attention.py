@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import pytest
@@ -20,6 +21,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fastdrop
 from fastdrop.functional import scaled_dot_product_attention as attend
 from fastdrop.ops import attention
+from fastdrop.runtime.drop import Backend
+from fastdrop.runtime.forcing import forced
 
 KEY = torch.tensor([-0x1234567890ABCDEF])
 LONG = 300  # keys; more than one tile holds
@@ -35,11 +38,15 @@ def runner(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
-@pytest.fixture
-def threads():
+@contextmanager
+def using_threads(count):
+    """Only around our kernels: on few cores, each small op of the reference would wait for the whole team."""
     before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+    torch.set_num_threads(before if forced() is Backend.REFERENCE else count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def operands(dtype=torch.float32, queries=19, keys=27, heads=(2, 2), batch=2, widths=(16, 24)):
@@ -80,9 +87,10 @@ def ours(dropout_p=0.3, key=KEY, **arguments):
     return attend(**arguments, dropout_p=dropout_p, key=key)
 
 
-def check(tensors, grad=None, wrap=lambda f: f, **options):
+def check(tensors, grad=None, wrap=lambda f: f, threads=1, **options):
     """Runs forward and backward, and holds every result to the oracle."""
-    actual, grad = results(wrap(lambda **tensors: ours(**tensors, **options)), tensors, grad)
+    with using_threads(threads):
+        actual, grad = results(wrap(lambda **tensors: ours(**tensors, **options)), tensors, grad)
     # The largest of a few rounding errors is itself noisy, so stock's is taken from several inputs of the same size.
     nearby = [{n: (t.detach() * f).requires_grad_(t.requires_grad) for n, t in tensors.items()} for f in (0.99, 1.01)]
     theirs = partial(stock, **options)
@@ -135,13 +143,12 @@ def test_masked_rows_and_tiles(implementation, hidden, keys):
 
 
 @pytest.mark.parametrize("dims", list(itertools.product([0, 1], repeat=4)), ids=str)
-def test_broadcast_masks_and_learned_biases(runner, threads, dims):
+def test_broadcast_masks_and_learned_biases(runner, dims):
     """With grouped heads, and with several threads adding to each gradient."""
-    threads(3)
     tensors = operands(queries=61, keys=90, heads=(4, 2), batch=3)
     shape = [size if full else 1 for size, full in zip((3, 4, 61, 90), dims, strict=True)]
-    check(tensors, attn_mask=torch.rand(shape) > 0.3, enable_gqa=True)
-    check(tensors | of_shapes({"attn_mask": shape}), enable_gqa=True)
+    check(tensors, attn_mask=torch.rand(shape) > 0.3, threads=3, enable_gqa=True)
+    check(tensors | of_shapes({"attn_mask": shape}), threads=3, enable_gqa=True)
 
 
 def test_bias_that_thousands_of_rows_share(implementation):
@@ -158,15 +165,16 @@ def test_dtypes_of_a_bias(implementation, dtype, is_float32):
 @pytest.mark.parametrize("p", [1e-5, 0.1, 0.75, 0.99999, 1])
 @pytest.mark.parametrize(("length", "is_causal"), [(77, False), (LONG, False), (LONG, True)])
 @pytest.mark.parametrize("count", [1, 5])
-def test_mask_is_the_same_for_any_tiles_and_threads(implementation, threads, p, length, is_causal, count):
+def test_mask_is_the_same_for_any_tiles_and_threads(implementation, p, length, is_causal, count):
     """With equal scores and an identity as the value, each pass shows every decision."""
-    threads(count)
     query, eye = torch.zeros(2, 2, length, 8), torch.eye(length).expand(2, 2, -1, -1)
     value = eye.clone().requires_grad_()
-    out = attend(query, query, value, None, p, is_causal, key=KEY)
+    with using_threads(count):
+        out = attend(query, query, value, None, p, is_causal, key=KEY)
+        (grad,) = torch.autograd.grad(out, value, eye)
     expected = keep_of(out.shape, p).tril(0 if is_causal else length)
     assert torch.equal(out != 0, expected)
-    assert torch.equal(torch.autograd.grad(out, value, eye)[0].mT != 0, expected)
+    assert torch.equal(grad.mT != 0, expected)
 
 
 LAYOUTS = {
@@ -587,10 +595,9 @@ def test_export_holds_only_stock_ops():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_calls(implementation, threads, seed):
+def test_random_calls(implementation, seed):
     pick = random.Random(f"{implementation.build} {seed}").choice
     for _ in range(8):
-        threads(pick([1, 2, 3]))
         dtype, kv_heads, lengths = pick(DTYPES), pick([1, 2, 3]), [pick([1, 2, 7, 17, 50, 97, 257]) for _ in range(2)]
         heads, widths = (kv_heads * pick([1, 2]), kv_heads), [pick([1, 3, 17, 32, 65]) for _ in range(2)]
         tensors = operands(dtype, *lengths, heads, pick([1, 2]), widths)
@@ -601,5 +608,6 @@ def test_random_calls(implementation, threads, seed):
         layouts = [torch.clone, *LAYOUTS.values()]
         check(
             {n: pick(layouts)(t.detach()).requires_grad_(pick([True, True, False])) for n, t in tensors.items()},
+            threads=pick([1, 2, 3]),
             **options,
         )
