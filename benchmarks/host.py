@@ -217,7 +217,7 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
     found: dict[str, object] = {"case": name, "device": device, "runtime": "C++" if loader.runtime() else "Python"}
     found |= {"stock_us": round(microseconds, 1), "time": round(ratio, 2), "launches": "", "peak": ""}
     if device == "cuda":
-        found["peak"] = round(peak_bytes(pair.ours) / peak_bytes(pair.stock), 2)
+        found["peak"] = round((peak_bytes(pair.ours) or 1) / (peak_bytes(pair.stock) or 1), 2)
         if importlib.util.find_spec("nullgpu"):
             found["launches"] = "{}/{}".format(
                 *(len(importlib.import_module("nullgpu").launches(step)) for step in pair)

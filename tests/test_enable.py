@@ -385,6 +385,12 @@ def test_the_compiler_keeps_what_it_does_better(device, mode, fresh_compiler):
         assert _compiled_ops(function, x) == stock
 
 
+def test_sizes_that_depend_on_data_still_compile(fresh_compiler):
+    x = torch.randn(COMPILED_FROM, 2)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_left_to_torch(lambda: torch.compile(lambda: F.dropout(x[x > 0]), backend="aot_eager", fullgraph=True)())
+
+
 def _assert_masks_agree(backend, budget, dynamic):
     def function(x, weight):  # linear in x, so that x . gradient is the sum of the output
         hidden = F.dropout(x * weight) - F.dropout(x * weight, inplace=True)
@@ -393,7 +399,7 @@ def _assert_masks_agree(backend, budget, dynamic):
 
     fastdrop.enable()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
-    with torch._functorch.config.patch(activation_memory_budget=budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget), torch._dynamo.config.patch(recompile_limit=1):
         for rows in (70, 90)[: 1 + dynamic]:
             x, weight = (torch.randn(2, rows, 64, requires_grad=True) for _ in range(2))
             hidden, attended = compiled(x, weight)

@@ -227,11 +227,13 @@ def never_compiled(function: Function) -> Function:
 
 
 def is_stand_in(tensor: Tensor) -> bool:
-    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor."""
+    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor whose sizes it can guard."""
     if type(tensor) not in (torch._subclasses.FakeTensor, FunctionalTensor) or is_exporting():
         return False
     is_strided = tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided and not tensor.is_nested
-    return is_strided and torch._guards.CompileContext.try_get() is not None
+    if not is_strided or torch._guards.CompileContext.try_get() is None:
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(tensor)
 
 
 def is_known(condition: bool) -> bool:
