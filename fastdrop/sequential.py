@@ -4,7 +4,7 @@ Each call reads the modules afresh and reduces each to a kind, so a hook, a new 
 once. What fuses with what depends on the kinds alone, and is planned once for each row of kinds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -32,10 +32,39 @@ from fastdrop.runtime.private import (
 )
 
 # A step that works in place has the negative of its kind. OTHER runs its own code.
-OTHER, LINEAR, CONV, NORM, IDENTITY, DROPOUT, SHARED_DROPOUT, FUNCTION, RELU, GELU, GELU_TANH, SILU = range(12)
+OTHER, LINEAR, CONV, NORM, IDENTITY, DROPOUT, SHARED_DROPOUT, RELU, GELU, GELU_TANH, SILU = range(11)
+# Kinds of classes only, which `kind_of` resolves: another library's activation, then the steps that are no modules.
+ACTIVATION, FUNCTION, DROPOUT_CALL, SAMPLE_CALL = range(11, 15)
 LAYERS = (LINEAR, CONV)
 ACTIVATIONS = {RELU: "relu", GELU: "gelu", GELU_TANH: "gelu_tanh", SILU: "silu"}
-_DROPOUTS = (DROPOUT, SHARED_DROPOUT)
+_DROPOUTS = (DROPOUT, SHARED_DROPOUT, DROPOUT_CALL, SAMPLE_CALL)
+
+
+class FunctionalDropout:
+    """`F.dropout(x, p, training=True)` as a step of `chain`."""
+
+    __slots__ = ("p",)
+    training = True
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p, True)
+
+
+class SampleDropout:
+    """As a step, a module that is known to drop whole samples at the rate p and to scale the others."""
+
+    __slots__ = ("module", "p")
+    training = True
+
+    def __init__(self, module: nn.Module, p: float) -> None:
+        self.module, self.p = module, p
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.module(x)
+
 
 DROPOUTS = (*TWINS, *TWINS.values())
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -46,8 +75,10 @@ _MODULE_KINDS: dict[type, int] = {
     **{nn.Linear: LINEAR, nn.LayerNorm: NORM, nn.Identity: IDENTITY, nn.ReLU: RELU, nn.GELU: GELU, nn.SiLU: SILU},
 }
 # The kind that a step of exactly this class has at best, and the forward that it then runs. Conversion adds other
-# libraries' linear layers with an [inputs, outputs] weight, after checking their forward.
+# libraries' activations, and their linear layers with an [inputs, outputs] weight, after checking their forward.
 KINDS = {**_MODULE_KINDS, FunctionType: FUNCTION, BuiltinFunctionType: FUNCTION}
+KINDS |= {FunctionalDropout: DROPOUT_CALL, SampleDropout: SAMPLE_CALL}
+ACTIVATION_KINDS: dict[type, Callable[[Any], int]] = {}  # gives the kind of an instance
 FORWARDS = {cls: unpatched(cls) for cls in (*_MODULE_KINDS, nn.Sequential)}
 _CONV_FORWARDS = tuple(unpatched(cls, CONV_FORWARD) for cls in _CONVS)
 _PLAIN = (nn.Parameter, type(None), Tensor)
@@ -70,7 +101,9 @@ def layer_obstacle(layer: Any, kind: int) -> str | None:
 
 def kind_of(step: Any, kind: int) -> int:
     """The kind that a step has now, given its class's."""
-    if kind == FUNCTION:
+    if kind >= FUNCTION:
+        if kind != FUNCTION:
+            return DROPOUT if kind == DROPOUT_CALL else SHARED_DROPOUT
         return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
     cls, state = type(step), step.__dict__
     if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
@@ -85,6 +118,8 @@ def kind_of(step: Any, kind: int) -> int:
             return OTHER
     if kind <= NORM:
         return OTHER if layer_obstacle(step, kind) else kind
+    if kind == ACTIVATION:
+        return ACTIVATION_KINDS[cls](step)
     if kind == GELU:
         return GELU if step.approximate == "none" else GELU_TANH if step.approximate == "tanh" else OTHER
     if cls is Dropout and step.shared_dims:
@@ -120,10 +155,10 @@ def _neighbours(kinds: tuple[Any, ...], norm: int) -> tuple[tuple[Any, ...], ...
     """
     found: list[tuple[Any, ...]] = []
     for at, kind in enumerate(kinds):
-        if kind == DROPOUT and at == len(kinds) - 1 and norm == NORM:
+        if kind in (DROPOUT, DROPOUT_CALL) and at == len(kinds) - 1 and norm == NORM:
             found.append((at, None, None, None))
         elif kind in _DROPOUTS:
-            activation = at - 1 if at > 0 and kinds[at - 1] in (*ACTIVATIONS, FUNCTION) else None
+            activation = at - 1 if at > 0 and kinds[at - 1] in (*ACTIVATIONS, ACTIVATION, FUNCTION) else None
             after, before = at + 1, at - 1 if activation is None else at - 2
             layers = [
                 index if 0 <= index < len(kinds) and kinds[index] in LAYERS else None for index in (after, before)
@@ -216,8 +251,13 @@ def chain(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_d
             done += 1
         dropout = steps[at]
         # The steps of a run keep the number of dimensions.
-        if not isinstance(x, Tensor) or (dims := shared_dims_of(dropout, x.dim()) if shared else ()) is None:
+        if not isinstance(x, Tensor):
             continue
+        dims: Any = ()
+        if shared:
+            dims = tuple(range(1, x.dim())) if type(dropout) is SampleDropout else shared_dims_of(dropout, x.dim())
+            if dims is None:
+                continue
         p, done, added = dropout.p, last + 1, None
         if layer is None:
             if adds and _fits(residual, x):

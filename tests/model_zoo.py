@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import Masked
 from torch import nn
 
@@ -22,7 +24,8 @@ class Case(NamedTuple):
 
     def to(self, device, dtype=torch.float32):
         inputs = {
-            name: value.to(device, dtype if value.is_floating_point() else None) for name, value in self.inputs.items()
+            name: value if value is None else value.to(device, dtype if value.is_floating_point() else None)
+            for name, value in self.inputs.items()
         }
         return self._replace(model=self.model.to(device, dtype).train(), inputs=inputs)
 
@@ -48,13 +51,15 @@ def decoder(**options):
     return Case(nn.TransformerDecoderLayer(16, 2, 24, P, **options), inputs | {"tgt_mask": causal})
 
 
-def _hugging_face(name, extra_inputs=(), **config):
+def _hugging_face(name, extra_inputs=(), inputs=None, **config):
     transformers = pytest.importorskip("transformers")
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     model = getattr(transformers, f"{name}Model")(
         getattr(transformers, f"{name}Config")(vocab_size=20, **tokens, **config)
     )
-    inputs = {name: torch.randint(3, 20, (3, 6)) for name in ("input_ids", *extra_inputs)}
+    inputs = (inputs or {"input_ids": torch.randint(3, 20, (3, 6))}) | {
+        name: torch.randint(3, 20, (3, 6)) for name in extra_inputs
+    }
     return Case(model, inputs, lambda out: out.last_hidden_state)
 
 
@@ -72,6 +77,50 @@ def gpt2():
 def t5(**config):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     return _hugging_face("T5", ["decoder_input_ids"], dropout_rate=P, use_cache=False, **sizes, **config)
+
+
+def vit():
+    images = {"pixel_values": torch.randn(2, 3, 8, 8)}
+    return _hugging_face("ViT", inputs=images, image_size=8, patch_size=4, hidden_dropout_prob=P, **_SIZES)
+
+
+def distilbert(**config):
+    return _hugging_face("DistilBert", dim=16, hidden_dim=24, n_heads=2, n_layers=1, dropout=P, **config)
+
+
+def wav2vec2(**config):
+    sizes = {"conv_dim": (4,), "conv_stride": (2,), "conv_kernel": (2,), "num_conv_pos_embeddings": 2, **_SIZES}
+    return _hugging_face(
+        "Wav2Vec2", inputs={"input_values": torch.randn(2, 12)}, layerdrop=0.0, mask_time_prob=0.0, **sizes, **config
+    )
+
+
+def _encoder_decoder(name, **config):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+    return _hugging_face(name, ["decoder_input_ids"], d_model=16, dropout=P, use_cache=False, **sizes, **config)
+
+
+def bart():
+    case = _encoder_decoder("Bart", activation_dropout=0.1, max_position_embeddings=8)
+    return case._replace(inputs=case.inputs | {"attention_mask": ~_padding(3, 6)})
+
+
+def whisper():
+    sound = {"input_features": torch.randn(3, 4, 10)}
+    return _encoder_decoder("Whisper", inputs=sound, decoder_start_token_id=1, num_mel_bins=4, max_source_positions=5)
+
+
+def opt(**config):
+    sizes = {"hidden_size": 16, "ffn_dim": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return _hugging_face("OPT", dropout=P, use_cache=False, **sizes, **config)
+
+
+def resnet_block(**options):
+    block = pytest.importorskip("diffusers.models.resnet").ResnetBlock2D
+    model = block(**{"in_channels": 4, "temb_channels": 6, "groups": 2, "dropout": P, **options})
+    embedding = None if model.time_emb_proj is None else torch.randn(2, 6)
+    return Case(model, {"input_tensor": torch.randn(2, 4, 5, 5), "temb": embedding})
 
 
 def lora(base=None, **config):
@@ -119,6 +168,15 @@ CASES = {
     "gpt2": (gpt2, (2, 0, 1, 0)),
     "t5": (t5, (9, 2, 0, 0)),
     "t5_gated": (lambda: t5(feed_forward_proj="gated-gelu"), (9, 2, 0, 0)),
+    "vit": (vit, (3, 0, 0, 0)),
+    "distilbert": (distilbert, (1, 0, 0, 1)),
+    "wav2vec2": (wav2vec2, (2, 1, 0, 2)),
+    "wav2vec2_pre_norm": (lambda: wav2vec2(do_stable_layer_norm=True, adapter_attn_dim=4), (4, 1, 0, 0)),
+    "bart": (bart, (0, 2, 0, 5)),
+    "whisper": (whisper, (3, 0, 2, 0)),
+    "opt": (opt, (1, 0, 1, 0)),
+    "opt_post_norm": (lambda: opt(do_layer_norm_before=False, word_embed_proj_dim=8), (0, 0, 1, 1)),
+    "resnet_block": (resnet_block, (0, 0, 0, 0)),
     "llama_lora": (lora, (0, 7, 0, 0)),
     "bert_lora": (lambda: lora(bert(), target_modules=["query", "dense"]), (1, 5, 0, 2)),
     "timm_vit": (timm_vit, (8, 2, 0, 0)),
@@ -144,12 +202,20 @@ def with_fastdrop_masks(case):
 
         module.forward = forward
 
+    def call(input, p, training):
+        return Masked(p, fastdrop.new_key(input.device), ())(input) if training and p else input
+
     case = case.copy()
     for module in case.model.modules():
         if type(module) in TWINS:
             masked(module, module.p, lambda x, module=module: shared_dims_of(module, x.dim()))
         elif type(module).__name__ == "DropPath":
             masked(module, module.drop_prob, lambda x: tuple(range(1, x.dim())))
+        elif (
+            type(module).__name__.endswith(("EncoderLayer", "DecoderLayer"))
+            and type(getattr(module, "dropout", 0)) is float
+        ):
+            module.forward = mock.patch.object(F, "dropout", call)(module.forward)  # it calls F.dropout itself
     return case
 
 

@@ -3,6 +3,6 @@
 from fastdrop.conversion._convert import convert, revert
 from fastdrop.conversion._explain import Explanation, Site, explain
 from fastdrop.conversion._table import add_rule
-from fastdrop.sequential import chain
+from fastdrop.sequential import FunctionalDropout, chain
 
-__all__ = ["Explanation", "Site", "add_rule", "chain", "convert", "explain", "revert"]
+__all__ = ["Explanation", "FunctionalDropout", "Site", "add_rule", "chain", "convert", "explain", "revert"]

@@ -1,6 +1,7 @@
 """Finds, line by line, what a function does that no method of a symbol is told of."""
 
 import dis
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -30,6 +31,7 @@ class Line:
     used: set[str] = field(default_factory=set)  # those that are read for more than their truth
     none_variables: set[str] = field(default_factory=set)  # those compared with None
     none_attributes: set[str] = field(default_factory=set)
+    none_keywords: set[tuple[str, str]] = field(default_factory=set)  # a **kwargs, and a key to `get` from it
     stored: set[str] = field(default_factory=set)
 
 
@@ -57,6 +59,20 @@ def _note_none_test(line: Line, operand: dis.Instruction, between: list[dis.Inst
         line.unseen = "tests for None what is not an attribute, or a variable from an earlier line"
 
 
+def _keyword_got(code: CodeType, steps: list[dis.Instruction], at: int) -> tuple[str, str] | None:
+    """The variable and the key, if this instruction ends `kwargs.get("key")` and that is the only use of **kwargs."""
+    name = inspect.getargs(code).varkw
+    uses = [index for index, step in enumerate(steps) if name in _variables(step, "LOAD") + _variables(step, "STORE")]
+    if name is None or name in code.co_cellvars or len(uses) != 1 or not steps[at].opname.startswith("CALL"):
+        return None
+    call = [step for step in steps[uses[0] + 1 : at] if step.opname not in ("PRECALL", "EXTENDED_ARG")]
+    values = [step.argval for step in call]
+    is_get = (
+        values[:1] == ["get"] and values[2:] in ([], [None]) and {step.opname for step in call[1:]} == {"LOAD_CONST"}
+    )
+    return (name, values[1]) if is_get else None
+
+
 @lru_cache(256)
 def scan(code: CodeType) -> dict[int | None, Line]:
     """By line, counted from the function's first."""
@@ -75,7 +91,11 @@ def scan(code: CodeType) -> dict[int | None, Line]:
             line.unseen = "compares objects with `is`"
         elif step.opname == "IS_OP" or step.opname.endswith("_NONE"):
             source = at - 1 - (step.opname == "IS_OP" or steps[at - 1].opname == "EXTENDED_ARG")
-            _note_none_test(lines[numbers.get(steps[source].offset)], steps[source], steps[source + 1 : at + 1])
+            line, between = lines[numbers.get(steps[source].offset)], steps[source + 1 : at + 1]
+            if not any(step.is_jump_target for step in between) and (keyword := _keyword_got(code, steps, source)):
+                line.none_keywords.add(keyword)
+            else:
+                _note_none_test(line, steps[source], between)
         elif names := _variables(step, "LOAD"):
             user = steps[at + 1 + (steps[at + 1].opname == "EXTENDED_ARG")].opname
             line.read.update(names)

@@ -1,5 +1,6 @@
 """Swaps the classes of a model's modules, underneath whatever FSDP2, replicate or parametrize has put on top."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from types import CellType, MethodType
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fastdrop.conversion import classes
+from fastdrop.conversion._checkpointing import is_checkpointing
 from fastdrop.conversion._table import try_rules
 from fastdrop.conversion.classes import stock_of, subclass
 from fastdrop.dropouts import TWINS, converted_forward
@@ -35,6 +37,16 @@ def own_class(module: nn.Module) -> type:
     while _is_wrapper(cls):
         cls = cls.__bases__[-1]
     return cls
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a forward on the instance takes the place of the class's. Accelerate's hooks and wrappers pass on."""
+
+    def is_inherited(function: Any) -> bool:
+        return getattr(function, "__func__", function) in (type(module).forward, converted_forward)
+
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    return forward is not None and not is_inherited(inspect.unwrap(forward, stop=is_inherited))
 
 
 def _redirect(module: nn.Module, old: Callable, new: Callable, converting: bool) -> None:
@@ -68,6 +80,8 @@ def _swapper() -> Callable[[nn.Module, Any], None]:
         if not _is_wrapper(cls):
             return own
         namespace = {name: value for name, value in vars(cls).items() if name not in _MADE_BY_TYPE}
+        if is_checkpointing(namespace.get("forward")):  # it wraps the old base's
+            del namespace["forward"]
         return type(cls.__name__, (*cls.__bases__[:-1], rebased(cls.__bases__[-1], own)), namespace)
 
     def swap(module: nn.Module, own: Any) -> None:
@@ -85,11 +99,13 @@ def _stock_class(module: nn.Module) -> Any:
     return cls.__bases__[0] if vars(module).pop(_MARK, False) and cls in TWINS.values() else stock_of(cls)
 
 
-def _converted_class(module: nn.Module, stock: type, rules: Callable) -> type:
+def _converted_class(module: nn.Module, stock: Any, rules: Callable) -> type:
     """The class that `convert` gives a module. `rules` is `try_rules`, cached."""
     if classes.is_plain_sequential(stock):
         has_dropout = any(isinstance(child, tuple(TWINS)) for child in module.children())
         return subclass(stock, None) if has_dropout else own_class(module)
+    if is_checkpointing(getattr(stock, "forward", None)) and has_own_forward(module):
+        return own_class(module)  # that may call the stock forward, which checkpoints only for the stock class
     match = rules(stock)[0]
     return subclass(stock, match) if match else stock
 

@@ -1,23 +1,23 @@
 """Lists a model's dropouts and what `convert` makes of each, without running the model."""
 
-import dis
-import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fastdrop.conversion._convert import check_model, own_class
+from fastdrop.conversion._convert import check_model, has_own_forward, own_class
+from fastdrop.conversion._inlining import steps_of
+from fastdrop.conversion._scanning import attention_rate, direct_calls, reads_p
 from fastdrop.conversion._symbolic import Trace
 from fastdrop.conversion._symbols import LENGTHS, Symbol, real
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.conversion.classes import is_converted_dropout, is_plain_sequential, stock_of
-from fastdrop.dropouts import TWINS, converted_forward
+from fastdrop.dropouts import TWINS
+from fastdrop.enabling import is_enabled
 from fastdrop.layers import WithDropout
 from fastdrop.runtime import private
 from fastdrop.sequential import (
@@ -29,7 +29,9 @@ from fastdrop.sequential import (
     LAYERS,
     NORM,
     OTHER,
+    FunctionalDropout,
     Run,
+    SampleDropout,
     Sequential,
     chain,
     is_stock,
@@ -38,17 +40,27 @@ from fastdrop.sequential import (
     plan,
 )
 
-_LEFT_ALONE = "Attention dropout and direct F.dropout calls are left alone."
+_ENABLE = {
+    True: "fastdrop.enable() is on. On a GPU, attention and recurrent layers keep torch's kernels.",
+    False: "fastdrop.enable() is off. It covers attention and recurrent dropout on a CPU, and every F.dropout call.",
+}
 _NOT_CONVERTED = "The model is not converted, or only in part: this is what fastdrop.convert would make of it."
 _DROPOUT_NAME = re.compile("(Dropout|DropPath|DropBlock|StochasticDepth)([123]d)?$")
 _HOOKS = (private.FORWARD_HOOKS, private.FORWARD_PRE_HOOKS, private.BACKWARD_HOOKS, private.BACKWARD_PRE_HOOKS)
-_STATUSES = ("fused", "alone", "stock", "off")
+_STATUSES = ("fused", "alone", "enabled", "stock", "off")
 
 _Use = tuple[str, str]  # a status and its detail
+# The uses of each dropout module, by its id. Under these two keys are instead the p and use of each FunctionalDropout,
+# and the ids of the children whose steps the rule runs.
+_Uses = dict[int | str, list[Any]]
+_CALLS, _INLINED = "calls", "inlined"
 
 
 class Site(NamedTuple):
-    """One use of a dropout. `status` is "fused", "alone" (fastdrop's kernel by itself), "stock" or "off"."""
+    """One use of a dropout.
+
+    `status` is "fused", "alone" (fastdrop's kernel by itself), "enabled" (reached by `enable`), "stock" or "off".
+    """
 
     name: str
     p: float | None
@@ -73,6 +85,11 @@ class _Chain(NamedTuple):
     norm: Any = None
 
 
+def _covered(detail: str) -> _Use:
+    """The use of a dropout that only `enable` reaches."""
+    return ("enabled", detail) if is_enabled() else ("stock", f"{detail}; needs enable()")
+
+
 def _label(step: Any) -> str:
     if not isinstance(step, nn.Module):
         return getattr(step, "__name__", "a function")
@@ -85,7 +102,7 @@ def _change(step: Any) -> str | None:
     cls, kind = own_class(step) if isinstance(step, nn.Module) else type(step), KINDS.get(type(step))
     if kind is None:
         return "is parametrized or sharded" if cls in KINDS else None
-    if kind == FUNCTION or is_stock(step, (cls,)):
+    if kind >= FUNCTION or is_stock(step, (cls,)):
         return None
     if private.calls_are_intercepted():
         return "is under a global module hook"
@@ -118,7 +135,7 @@ def _use(row: _Chain, run: Run) -> _Use:
     partners += ["add"] * run.adds
     beside = [index for index in (run.at - 1, run.at + 1) if 0 <= index < len(steps)]
     ends = row.has_residual and run.at == len(steps) - 1
-    if steps[run.at].inplace and (ends or not partners):
+    if getattr(steps[run.at], "inplace", False) and (ends or not partners):
         blocked = ["it has inplace=True"]
     elif not partners:
         blocked = [_obstacle(steps[index], index > run.at) for index in beside] or ["nothing stands beside it"]
@@ -136,7 +153,7 @@ def _use(row: _Chain, run: Run) -> _Use:
     return "fused", "; ".join(["with " + ", ".join(partners), *blocked])
 
 
-def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] | str:
+def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int]) -> list[_Chain] | str:
     """Follows the rule with this module's settings, or names the one for which it leaves the module alone."""
     rows: list[_Chain] = []
     asked: list[str] = []
@@ -151,12 +168,22 @@ def _rule_chains(module: nn.Module, stock: type, match: Match) -> list[_Chain] |
             return question(real(symbol))
         return length if question is len else True  # it depends on the input
 
-    substitutes: dict[Any, Any] = {chain: record, is_stock: lambda *operands: is_stock(*real(operands))}
+    def steps(child: Any) -> tuple:
+        found = steps_of(child := real(child), as_in_training=True)
+        inlined.extend([id(child)] * (found[0] is not child))
+        return found
+
+    substitutes: dict[Any, Any] = {
+        chain: record,
+        is_stock: lambda *operands: is_stock(*real(operands)),
+        steps_of: steps,
+        FunctionalDropout: lambda p: FunctionalDropout(real(p)),
+    }
     for length in LENGTHS:
         rows.clear()
         trace = Trace(stock, partial(decide, length), substitutes)
         with suppress(Exception):  # a result has another length, or a rule with `assumes` cannot be followed
-            if trace.run(match.forward, list(match.proof.required), module) is not NotImplemented:
+            if trace.run(match.forward, list(match.proof.arguments), module) is not NotImplemented:
                 return rows
             return f"{_label(module)} runs its own code" + (
                 f" because of {_setting(module, asked[-1])}" if asked else ""
@@ -169,39 +196,23 @@ def _setting(module: nn.Module, name: str) -> str:
     return f"{name}={value!r}" if isinstance(value, (int, float, str, list)) else f"its {name}"
 
 
-def _has_own_forward(module: nn.Module) -> bool:
-    """Whether a forward on the instance takes the place of the class's. Accelerate's hooks and wrappers pass on."""
-
-    def is_inherited(function: Any) -> bool:
-        return getattr(function, "__func__", function) in (type(module).forward, converted_forward)
-
-    forward = vars(module).get("_old_forward", vars(module).get("forward"))
-    return forward is not None and not is_inherited(inspect.unwrap(forward, stop=is_inherited))
-
-
-def _reads_p(owner: Any, child: str) -> bool:
-    """Whether the class's forward takes `p` from this child, as attention layers do for their kernels."""
-    code = getattr(inspect.unwrap(owner.forward), "__code__", None)
-    names = [instruction.argval for instruction in dis.get_instructions(code)] if code else []
-    return (child, "p") in pairwise(names)
-
-
 class _Survey:
     """One walk over a model."""
 
     def __init__(self) -> None:
-        self.rules, self.reads_p = cache(try_rules), cache(_reads_p)
+        self.rules = cache(try_rules)
         self.sites: list[Site] = []
         self.refusals: dict[str, None] = {}  # an ordered set
         self.unconverted = False
 
-    def uses_within(self, module: nn.Module, stock: Any) -> dict[int, list[_Use]] | str:
+    def uses_within(self, module: nn.Module, stock: Any) -> _Uses | str:
         """The uses of each dropout that the converted module calls, by id; or why it fuses nothing."""
         match, refusals = self.rules(stock)
+        uses: _Uses = defaultdict(list)
         is_ours = issubclass(stock, Sequential) and stock.forward is Sequential.forward
         is_sequential = is_ours or is_plain_sequential(stock)
         self.refusals |= {f"A rule for {stock.__name__} was refused: {refusal}.": None for refusal in refusals}
-        if (is_sequential or match) and _has_own_forward(module):
+        if (is_sequential or match) and has_own_forward(module):
             return f"{stock.__name__} has a forward of its own"
         if is_sequential:
             rows: list[_Chain] | str = [_Chain(list(getattr(module, private.MODULES).values()))]
@@ -213,26 +224,30 @@ class _Survey:
             self.refusals[f"A rule for {stock.__name__} was refused: its {name} was replaced."] = None
             return f"{stock.__name__} is skipped: its {name} was replaced"
         else:
-            rows = _rule_chains(module, stock, match)
+            rows = _rule_chains(module, stock, match, uses[_INLINED])
         if isinstance(rows, str):
             return rows
-        uses = defaultdict(list)
         for row in rows:
             for run in plan(row.steps, row.has_residual, row.norm, as_in_training=True):
-                uses[id(row.steps[run.at])].append(_use(row, run))
+                step, use = row.steps[run.at], _use(row, run)
+                if type(step) is FunctionalDropout:
+                    uses[_CALLS].append((step.p, use))
+                else:
+                    uses[id(step.module if type(step) is SampleDropout else step)].append(use)
         if not is_ours and own_class(module) is stock:
             self.unconverted |= bool(uses or match)
         return uses
 
-    def dropout_uses(self, dropout: Any, child: str, owner: Any, uses: dict[int, list[_Use]] | str) -> list[_Use]:
+    def dropout_uses(self, dropout: Any, child: str, owner: Any, uses: _Uses | str) -> list[_Use]:
         cls = own_class(dropout)
         if cls not in DROPOUTS:
-            return [("stock", f"{_label(dropout)} is an unknown class")]
+            detail = f"{_label(dropout)} is an unknown class"
+            return [_covered(detail) if direct_calls(cls, dropout) else ("stock", detail)]
         self.unconverted |= cls in TWINS and not is_converted_dropout(dropout)
-        if "Attention" in type(owner).__name__ and self.reads_p(stock_of(own_class(owner)), child):
-            return [("stock", f"attention dropout: {_label(owner)} passes its p on")]
+        if "Attention" in type(owner).__name__ and reads_p(stock_of(own_class(owner)), child):
+            return [_covered(f"attention dropout: {_label(owner)} passes its p on")]
         if change := _change(dropout):
-            runs_ours = type(dropout).forward is FORWARDS[cls] and not _has_own_forward(dropout)
+            runs_ours = type(dropout).forward is FORWARDS[cls] and not has_own_forward(dropout)
             return [("alone" if runs_ours else "stock", f"it {change}")]
         if owner is None:
             return [("alone", "nothing stands beside it")]
@@ -243,19 +258,37 @@ class _Survey:
             return [("alone", uses)]
         return uses.get(id(dropout)) or [("alone", f"{_label(owner)} does not fuse it")]
 
-    def visit(self, name: str, module: nn.Module, owner: nn.Module | None, owner_uses: Any) -> None:
+    def own_uses(self, module: Any, stock: type, within: _Uses | str) -> list[tuple[Any, _Use]]:
+        """The p and the use of each dropout that the module runs without a child."""
+        if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
+            kind = "recurrent" if isinstance(module, nn.RNNBase) else "attention"
+            return [(module.dropout, _covered(f"{kind} dropout inside {stock.__name__}"))]
+        if not isinstance(within, str) and (calls := within.get(_CALLS)):
+            return calls
+        if rates := direct_calls(stock, module):
+            return [(p, _covered(f"{stock.__name__} calls F.dropout")) for p in rates]
+        p = attention_rate(stock, module)
+        return [] if p is None else [(p, _covered(f"attention dropout inside {stock.__name__}"))]
+
+    def visit(self, name: str, module: nn.Module, owner: nn.Module | None, owner_uses: _Uses | str) -> None:
         stock = stock_of(own_class(module))
-        within, uses = self.uses_within(module, stock), []
+        outer = {} if isinstance(owner_uses, str) else owner_uses
+        within = self.uses_within(module, stock)
+        if id(module) in outer.get(_INLINED, ()):  # its owner's rule runs its steps
+            within = {key: found for key, found in outer.items() if key != _CALLS}
         p = getattr(module, "p", getattr(module, "drop_prob", None))
         if isinstance(module, private.DropoutNd):
-            uses = self.dropout_uses(module, name.rpartition(".")[2], owner, owner_uses)
-        elif isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
-            kind = "recurrent" if isinstance(module, nn.RNNBase) else "attention"
-            p, uses = module.dropout, [("stock", f"{kind} dropout inside {stock.__name__}")]
+            uses = [(p, use) for use in self.dropout_uses(module, name.rpartition(".")[2], owner, owner_uses)]
         elif _DROPOUT_NAME.search(stock.__name__) and not any(True for _ in module.children()):
-            uses = [("stock", within) if isinstance(within, str) else ("alone", f"in place of {stock.__name__}")]
-        p = p if isinstance(p, (int, float)) else None
-        self.sites += [Site(name or "(model)", p, *(("off", "p is 0") if p == 0 else use)) for use in uses]
+            use = ("alone", f"in place of {stock.__name__}")
+            if isinstance(within, str):
+                use = _covered(within) if direct_calls(stock, module) else ("stock", within)
+            uses = [(p, found) for found in outer.get(id(module), [use])]
+        else:
+            uses = self.own_uses(module, stock, within)
+        for p, use in uses:
+            p = p if isinstance(p, (int, float)) else None
+            self.sites.append(Site(name or "(model)", p, *(("off", "p is 0") if p == 0 else use)))
         if not isinstance(module, (nn.ModuleDict, nn.ModuleList)):  # these have no forward: their owner calls
             owner, owner_uses = module, within
         for key, child in module.named_children():
@@ -298,6 +331,6 @@ def explain(model: nn.Module) -> Explanation:
     lines = [f"{len(sites)} dropout{'s' * (len(sites) > 1)}: {tally}." if sites else "No dropout modules."]
     lines += [_NOT_CONVERTED] * survey.unconverted
     lines += ["", *_table(sites)] if sites else []
-    explanation = Explanation("\n".join([*lines, "", *survey.refusals, _LEFT_ALONE]))
+    explanation = Explanation("\n".join([*lines, "", *survey.refusals, _ENABLE[is_enabled()]]))
     explanation.sites = sites
     return explanation

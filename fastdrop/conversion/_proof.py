@@ -2,16 +2,19 @@
 
 import inspect
 from collections.abc import Callable
-from itertools import takewhile, zip_longest
+from itertools import compress, product, takewhile, zip_longest
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch.fx
+import torch.nn.functional as F
 
 from fastdrop.conversion._bytecode import Unseen, instructions
+from fastdrop.conversion._checkpointing import without_checkpointing
+from fastdrop.conversion._inlining import steps_of
 from fastdrop.conversion._symbolic import Trace
-from fastdrop.conversion._symbols import ANY_KEYWORD, LENGTHS, Step, Symbol, show
-from fastdrop.sequential import chain, is_stock
+from fastdrop.conversion._symbols import ANY_KEYWORD, CONSTANTS, LENGTHS, Step, Symbol, show
+from fastdrop.sequential import FunctionalDropout, chain, is_stock
 
 _MOST_PATHS = 2048
 # A required argument is never tried as None, and torch.fx should see what it sees in the stock model.
@@ -69,8 +72,17 @@ def _unfused_chain(*args: Any, **kwargs: Any) -> Any:
     return chain(*args, **kwargs)
 
 
+def _unfused_dropout(p: Any) -> Callable:
+    return lambda x: x.log_.lift(F.dropout, "F.dropout")(x, p, True)
+
+
 # No symbol is a stock module, so a rule is seen unfused. That fusing stock modules changes nothing is chain's promise.
-_UNFUSED: dict[Callable, Callable] = {chain: _unfused_chain, is_stock: lambda module, types: False}
+_UNFUSED: dict[Callable, Callable] = {
+    chain: _unfused_chain,
+    is_stock: lambda module, types: False,
+    steps_of: lambda module: (module,),
+    FunctionalDropout: _unfused_dropout,
+}
 
 
 class _Path:
@@ -154,7 +166,9 @@ def _difference(ours: list[Step], theirs: list[Step]) -> str | None:
     return None
 
 
-def _compare(cls: Any, assumed: Callable, path: _Path, given: list[str], by_position: int) -> tuple[Trace, Trace, bool]:
+def _compare(
+    cls: type, assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
+) -> tuple[Trace, Trace, bool]:
     """Raises Mismatch unless the two agree on this path. Returns their traces, and whether both gave a result."""
     ours, theirs = path.trace(cls), path.trace(cls)
     wanted = _finish(ours, assumed, given, by_position)
@@ -163,7 +177,7 @@ def _compare(cls: Any, assumed: Callable, path: _Path, given: list[str], by_posi
             raise path.mismatch(f"the rule {ours.steps[0].verb} {ours.steps[0].text} before it returns NotImplemented")
         return ours, theirs, False
     theirs.sums = ours.sums
-    found = _finish(theirs, cls.forward, given, by_position)
+    found = _finish(theirs, forward, given, by_position)
     rule_fails, class_fails = (isinstance(end, Exception) and "NoneType" in str(end) for end in (wanted, found))
     if theirs.absent and class_fails:
         return ours, theirs, False  # no working model has None there
@@ -178,30 +192,76 @@ def _compare(cls: Any, assumed: Callable, path: _Path, given: list[str], by_posi
     return ours, theirs, ours.steps[-1].verb == "returns"
 
 
+def _leading(arguments: tuple[str, ...], given: list[str]) -> int:
+    """How many of the given arguments can be passed by position."""
+    return len(list(takewhile(given.__contains__, arguments)))
+
+
+def _passes_through(
+    cls: type, wrapper: Callable, arguments: tuple[str, ...], calls: list[list[str]]
+) -> set[str] | None:
+    """The wrapper's words, if for each of these calls it does nothing but return what the wrapped forward does."""
+    received: list[dict[str, Any]] = []
+
+    def inner(*args: Any, **kwargs: Any) -> Symbol:
+        received.append(
+            {**dict(zip(("self", *arguments), args, strict=False)), **kwargs, "<count>": len(args) + len(kwargs)}
+        )
+        return result
+
+    def decide(*_: Any) -> NoReturn:
+        raise Unseen("branches")
+
+    words: set[str] = set()
+    for given in calls:
+        for by_position in (0, _leading(arguments, given)):
+            received.clear()
+            trace = Trace(cls, decide, {inspect.unwrap(wrapper): inner})
+            result = Symbol(trace, "result")
+            if _finish(trace, wrapper, given, by_position) is not result or len(trace.steps) > 1 or trace.tested:
+                return None
+            found = [{name: getattr(value, "key_", value) for name, value in call.items()} for call in received]
+            if found != [{name: name for name in ("self", *given)} | {"<count>": len(given) + 1}]:
+                return None
+            words |= trace.words()
+    return words
+
+
 def prove(cls: Any, assumed: Callable) -> Proof:
     """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented."""
-    if not isinstance(cls.forward, FunctionType):
+    forward = without_checkpointing(cls.forward)
+    if not isinstance(forward, FunctionType):
         raise Mismatch("its forward is not a Python function")
     arguments = tuple(p.name for p in parameters(assumed))
     required = tuple(p.name for p in parameters(assumed) if p.default is p.empty)
-    if (names := tuple(p.name for p in parameters(cls.forward)))[: len(arguments)] != arguments:
+    if (names := tuple(p.name for p in parameters(forward)))[: len(arguments)] != arguments:
         raise Mismatch(f"its forward takes ({', '.join(names)}) where the rule takes ({', '.join(arguments)})")
     passes_on = inspect.getfullargspec(assumed).varkw is not None
-    optional = [*arguments[len(required) :], *([ANY_KEYWORD] if passes_on else [])]
-    is_decorated = hasattr(cls.forward, "__wrapped__")  # only a wrapper can tell how an argument was passed
+    # A default for an argument that the class requires lets the rule take None there.
+    always = [p.name for p in parameters(forward)[: len(arguments)] if p.default is p.empty or p.name in required]
+    optional = [*arguments[len(always) :], *([ANY_KEYWORD] if passes_on else [])]
+    is_decorated = hasattr(forward, "__wrapped__")  # only a wrapper can tell how an argument was passed
+    words: set[str] = set()
+    if is_decorated:
+        calls = [[*always, *compress(optional, chosen)] for chosen in product((True, False), repeat=len(optional))]
+        if (passed := _passes_through(cls, forward, arguments, calls)) is not None:
+            forward, is_decorated, words = inspect.unwrap(forward), False, passed
+    if not is_decorated:  # a symbol stands for a default too, so only where the two differ must it be left out
+        pairs = zip(parameters(assumed), parameters(forward), strict=False)
+        same = {p.name for p, q in pairs if p.default is q.default and isinstance(p.default, CONSTANTS)}
+        always, optional = [*always, *filter(same.__contains__, optional)], [n for n in optional if n not in same]
 
     methods: dict[str, Any] = {}
-    words: set[str] = set()
     pending: list[_Path] = []
     pending.append(_Path({}, [], pending))
     compared = False
     for _ in range(_MOST_PATHS):
         path = pending.pop()
-        given = [*required, *(n for n in optional if path.choose(("given", n), (True, False), f"{n} is left out"))]
+        given = [*always, *(n for n in optional if path.choose(("given", n), (True, False), f"{n} is left out"))]
         by_position = 0
         if is_decorated and path.choose(("by position",), (False, True), "arguments are passed by position"):
-            by_position = len(list(takewhile(given.__contains__, arguments)))
-        ours, theirs, agreed = _compare(cls, assumed, path, given, by_position)
+            by_position = _leading(arguments, given)
+        ours, theirs, agreed = _compare(cls, assumed, forward, path, given, by_position)
         compared |= agreed
         for origin, text in (ours.tested | theirs.tested).items():
             if origin not in required:

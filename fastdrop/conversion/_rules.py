@@ -76,12 +76,6 @@ def gpt2_mlp(self: Any, hidden_states: Tensor) -> Tensor:
     return chain(hidden_states, self.c_fc, self.act, self.c_proj, self.dropout)
 
 
-def transposed_linear(self: Any, x: Tensor) -> Tensor:
-    """What GPT-2's Conv1D must compute to be fused as a linear layer."""
-    shape = x.size()[:-1] + (self.nf,)  # noqa: RUF005
-    return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(shape)
-
-
 def _t5_output(self: Any, x: Tensor, *activation: Any) -> Tensor:
     """T5 may hold `wo` in a wider dtype than the rest."""
     dropout, layer = self.dropout, self.wo
@@ -133,11 +127,15 @@ def t5_cross_attention(
     return chain(out, self.dropout, residual=hidden_states), bias, weights
 
 
-def timm_mlp(self: Any, x: Tensor) -> Tensor:
+def timm_mlp_steps(self: Any) -> tuple:
     norm = self.norm
     if is_stock(norm, (nn.Identity,)):
-        return chain(x, self.fc1, self.act, self.drop1, self.fc2, self.drop2)
-    return chain(x, self.fc1, self.act, self.drop1, norm, self.fc2, self.drop2)
+        return self.fc1, self.act, self.drop1, self.fc2, self.drop2
+    return self.fc1, self.act, self.drop1, norm, self.fc2, self.drop2
+
+
+def timm_mlp(self: Any, x: Tensor) -> Tensor:
+    return chain(x, *timm_mlp_steps(self))
 
 
 def drop_path(self: Any, x: Tensor) -> Any:

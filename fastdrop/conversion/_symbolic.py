@@ -14,6 +14,7 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 
 from fastdrop.conversion._bytecode import Unseen, scan
 from fastdrop.conversion._symbols import ANY_KEYWORD, ANYONE, CONSTANTS, LENGTHS, SELF, Log, Symbol, real, show
@@ -31,6 +32,8 @@ _QUERIES = (
     torch.jit.is_scripting,
     torch.jit.is_tracing,
 )
+# Functions of other files that are followed, because they call a method that they are given.
+_FOLLOWED = (("transformers.pytorch_utils", "apply_chunking_to_forward"),)
 
 
 class _Self(Symbol):
@@ -50,6 +53,8 @@ class _Self(Symbol):
             if isinstance(result, Symbol) and name in trace.none_attributes:
                 trace.tested[result.origin_] = result.text_
             return result
+        if self.lookup_ and getattr(self.lookup_(), name, self) is None:
+            return None
         return True if name == "training" and not trace.assigned else super().__getattr__(name)
 
 
@@ -93,6 +98,14 @@ def _strings(value: Any) -> set[str]:
     return {value} if isinstance(value, str) else set()
 
 
+def _dropout_arguments(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple:
+    return (input, p, training) if inplace is False else (input, p, training, inplace)
+
+
+def _signature(function: _Outside) -> inspect.Signature:
+    return inspect.signature(partial(*function._call.args))
+
+
 class Trace(Log):
     """One run of a function as a method of `cls`.
 
@@ -131,6 +144,11 @@ class Trace(Log):
                 raise Unseen(f"writes to the list {name}, or passes it on")
         return result
 
+    def call(self, callee: Symbol, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if callee.key_ == f"<{id(F.dropout)}>":  # however its arguments are passed
+            args, kwargs = _dropout_arguments(*args, **kwargs), {}
+        return super().call(callee, args, kwargs)
+
     def _watch(self, frame: FrameType, event: str, _: object) -> Any:
         """Looks at each line of the traced code before it runs."""
         if event == "line":
@@ -141,6 +159,9 @@ class Trace(Log):
             self.none_attributes |= line.none_attributes
             for name in line.none_variables:
                 if isinstance(value := frame.f_locals.get(name), Symbol):
+                    self.tested[value.origin_] = value.text_
+            for name, key in line.none_keywords:
+                if isinstance(value := frame.f_locals[name].get(key), Symbol):
                     self.tested[value.origin_] = value.text_
             for name in line.read if self.has_unknowns else ():
                 value = frame.f_locals.get(name)
@@ -172,9 +193,13 @@ class Trace(Log):
                 items = self.lift(tuple(value), name, home)
                 self._lists[id(value)] = name, list(items), items
             return self._lists[id(value)][1]
-        if isinstance(value, FunctionType) and value in self._substitutes:
+        if isinstance(value, (FunctionType, type)) and value in self._substitutes:
             return self._substitutes[value]
-        if isinstance(value, FunctionType) and (enclosed or value.__globals__ is home):
+        if value is inspect.signature:
+            return _signature
+        if isinstance(value, FunctionType) and (
+            enclosed or value.__globals__ is home or (value.__module__, value.__name__) in _FOLLOWED
+        ):
             return _Outside(self, value, partial(self.follow, value))
         if isinstance(value, ModuleType):
             return _Outside(self, value)

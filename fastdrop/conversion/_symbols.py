@@ -212,7 +212,10 @@ class Log:
         return self._decide(symbol, question)
 
     def unless_absent(self, symbol: Symbol) -> Symbol | None:
-        return None if symbol.origin_ in self.absent else symbol
+        if symbol.origin_ not in self.absent:
+            return symbol
+        index = symbol.operands_[1] if symbol.op_ == "getitem" else None
+        return symbol if type(index) is tuple and slice in map(type, index) else None  # a tensor's slice is a tensor
 
     def is_unknown(self, value: Any) -> bool:
         """Whether it is or holds text made from a symbol, a keyword's name, or a list that a step could fill."""

@@ -1,22 +1,22 @@
 """Which rule serves which class. Classes are matched by name, so no library is imported."""
 
-import sys
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from fastdrop.conversion import _lora, _rules
+from fastdrop.conversion import _blocks, _foreign, _lora, _rules
+from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
-from fastdrop.sequential import FORWARDS, KINDS, LINEAR
 
 
 class Rule(NamedTuple):
     target: type | str  # a class, or a pattern for `module.Class`
     forward: Callable
     assumes: Callable | None = None
+    steps: Callable | None = None  # gives the steps that `forward` chains, or none, for a parent's rule to take over
 
 
 # A wide pattern is safe, because each class that matches is checked.
@@ -31,8 +31,21 @@ RULES = [
     Rule("transformers.models.*LayerFF", _rules.t5_feed_forward),
     Rule("transformers.models.*LayerSelfAttention", _rules.t5_self_attention),
     Rule("transformers.models.*LayerCrossAttention", _rules.t5_cross_attention),
-    Rule("timm.layers.*.Mlp", _rules.timm_mlp),
-    Rule("timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path),
+    Rule("transformers.models.*.ViTLayer", _blocks.vit_layer),
+    Rule("transformers.models.distilbert.*.FFN", _blocks.distilbert_ffn, steps=_blocks.distilbert_ffn_steps),
+    Rule("transformers.models.distilbert.*.TransformerBlock", _blocks.distilbert_block),
+    Rule("transformers.models.*.Wav2Vec2FeedForward", _blocks.wav2vec2_ffn, steps=_blocks.wav2vec2_ffn_steps),
+    Rule("transformers.models.*.Wav2Vec2EncoderLayer", _blocks.wav2vec2_layer),
+    Rule("transformers.models.*.Wav2Vec2EncoderLayerStableLayerNorm", _blocks.wav2vec2_pre_norm_layer),
+    Rule("transformers.models.*.BartEncoderLayer", _blocks.bart_encoder_layer),
+    Rule("transformers.models.*.BartDecoderLayer", _blocks.bart_decoder_layer),
+    Rule("transformers.models.*.WhisperEncoderLayer", _blocks.whisper_encoder_layer),
+    Rule("transformers.models.*.WhisperDecoderLayer", _blocks.whisper_decoder_layer),
+    Rule("transformers.models.*.OPTDecoderLayer", _blocks.opt_layer),
+    Rule("diffusers.models.resnet.ResnetBlock2D", _blocks.resnet_block),
+    Rule("timm.models.vision_transformer.Block", _blocks.timm_block),
+    Rule("timm.layers.*.Mlp", _rules.timm_mlp, steps=_rules.timm_mlp_steps),
+    Rule("timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path, _blocks.drop_path_steps),
 ]
 
 
@@ -62,36 +75,20 @@ class Match(NamedTuple):
 
     forward: Callable
     proof: Proof
-
-
-def _conv1d() -> Any:
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def _admit_transposed(cls: Any) -> list[Mismatch]:
-    """Lets GPT-2's Conv1D fuse as a linear layer, or says why not."""
-    try:
-        prove(cls, _rules.transposed_linear)
-    except Mismatch as mismatch:
-        KINDS.pop(cls, None)
-        return [mismatch]
-    FORWARDS[cls], KINDS[cls] = cls.forward, LINEAR
-    return []
+    steps: Callable | None
 
 
 def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     """The first rule that holds for exactly this class, and why each earlier one that names it was refused."""
-    path, refusals = f"{cls.__module__}.{cls.__qualname__}", []
-    if cls is _conv1d():
-        refusals += _admit_transposed(cls)
-    for target, forward, assumes in RULES:
+    path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
+    for target, forward, assumes, steps in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
                 proof = prove(cls, assumes or forward)
             except Mismatch as mismatch:
                 refusals.append(mismatch)
             else:
-                if conv1d := _conv1d():  # a model that is being loaded shows only its converted classes
-                    _admit_transposed(conv1d)
-                return Match(forward, proof), refusals
+                _foreign.admit_imported()
+                set_steps(cls, cls, proof, steps)
+                return Match(forward, proof, steps), refusals
     return None, refusals

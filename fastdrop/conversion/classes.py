@@ -13,6 +13,8 @@ from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
 
+from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointing
+from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
 from fastdrop.runtime.private import MODULES, REPLICATE
@@ -66,7 +68,7 @@ def _sequential_forward(stock: Any) -> Callable:
 def _ruled_forward(stock: Any) -> Callable:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.training and isinstance(self, _Converted):
-            rule, proof = self._fastdrop_match  # type: ignore[attr-defined]
+            rule, proof, _ = self._fastdrop_match  # type: ignore[attr-defined]
             if proof.covers(args, kwargs) and proof.replaced_method(stock, self) is None:
                 result = rule(self, *args, **kwargs)
                 if result is not NotImplemented:
@@ -77,7 +79,7 @@ def _ruled_forward(stock: Any) -> Callable:
     return forward
 
 
-def subclass(stock: type, match: Match | None) -> type:
+def subclass(stock: Any, match: Match | None) -> type:
     """The one converted class of `stock`. It follows `match`, or runs as a Sequential if that is None."""
     if stock not in _subclasses:
         namespace = {
@@ -87,7 +89,11 @@ def subclass(stock: type, match: Match | None) -> type:
             "forward": _sequential_forward(stock) if match is None else _ruled_forward(stock),
         }
         _subclasses[stock] = type(stock.__name__, (_Converted, stock), namespace)
+        if is_checkpointing(stock.forward):
+            add_checkpointing(_subclasses[stock])
     _subclasses[stock]._fastdrop_match = match
+    if match:
+        set_steps(_subclasses[stock], stock, match.proof, match.steps)
     return _subclasses[stock]
 
 

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import fastdrop
 
 RULED = ["sequential", "encoder", "decoder_pre_norm", "bert", "gpt2", "t5", "llama_lora", "timm_vit"]
+RULED += ["distilbert", "bart", "resnet_block"]
 
 
 def converted(name, *where):

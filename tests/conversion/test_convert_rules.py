@@ -275,6 +275,7 @@ def test_explain():
         before.sites
         == after.sites
         == [
+            ("(model)", None, "stock", "Custom calls F.dropout; needs enable()"),
             ("drop", P, "alone", "Custom is an unknown class"),
             ("alpha", P, "stock", "AlphaDropout is an unknown class"),
             ("off", 0, "off", "p is 0"),
@@ -282,7 +283,7 @@ def test_explain():
             ("head.3", P, "alone", f"Linear is fused with another dropout; Dropout {hook}"),
             ("head.4", P, "alone", f"it {hook}"),
             ("tail.0", P, "alone", f"Linear {hook}"),
-            ("layer.self_attn", P, "stock", "attention dropout inside MultiheadAttention"),
+            ("layer.self_attn", P, "stock", "attention dropout inside MultiheadAttention; needs enable()"),
             ("layer.dropout", P, "fused", "with relu, Linear"),
             ("layer.dropout1", P, "fused", "with add, LayerNorm"),
             ("layer.dropout2", P, "fused", "with add, LayerNorm"),
@@ -290,8 +291,8 @@ def test_explain():
         ]
     )
     assert "not converted" in before and "not converted" not in after
-    assert "Attention dropout and direct F.dropout calls are left alone" in after
-    assert repr(after).splitlines()[6].split() == ["head.1", "1", "0.25", "fused", "with", "GELU,", "Linear"]
+    assert "fastdrop.enable() is off" in after
+    assert repr(after).splitlines()[7].split() == ["head.1", "1", "0.25", "fused", "with", "GELU,", "Linear"]
     assert fastdrop.explain(nn.Linear(2, 2)).startswith("No dropout modules.")
 
 
@@ -313,7 +314,11 @@ def test_explain_sees_a_forward_bound_on_the_instance(name, site):
     ("name", "site", "detail"),
     [
         ("bert", "encoder.layer.0.output.dropout", "with add, LayerNorm"),
-        ("bert", "encoder.layer.0.attention.self.dropout", "attention dropout: BertSelfAttention passes its p on"),
+        (
+            "bert",
+            "encoder.layer.0.attention.self.dropout",
+            "attention dropout: BertSelfAttention passes its p on; needs enable()",
+        ),
         ("gpt2", "h.0.mlp.dropout", "with Conv1D"),
         ("t5", "encoder.block.0.layer.0.dropout", "with add"),
         ("t5", "decoder.block.0.layer.1.dropout", "with add"),
@@ -321,7 +326,15 @@ def test_explain_sees_a_forward_bound_on_the_instance(name, site):
         ("t5", "encoder.block.0.layer.1.DenseReluDense.dropout", "with ReLU, Linear"),
         ("llama_lora", "base_model.model.layers.0.mlp.up_proj.lora_dropout.default", "with Linear"),
         ("timm_vit", "blocks.0.mlp.drop1", "with GELU, Linear"),
-        ("timm_vit", "blocks.1.drop_path1", "in place of DropPath"),
+        ("timm_vit", "blocks.1.drop_path1", "with add"),
+        ("timm_vit", "blocks.0.mlp.drop2", "with add"),
+        ("vit", "layers.0.dropout", "with add"),
+        ("distilbert", "transformer.layer.0.ffn.dropout", "with add, LayerNorm"),
+        ("wav2vec2", "encoder.layers.0.feed_forward.intermediate_dropout", "with GELUActivation, Linear"),
+        ("bart", "decoder.layers.0", "with add, LayerNorm"),
+        ("bart", "decoder", "BartDecoder calls F.dropout; needs enable()"),
+        ("opt", "decoder.layers.0", "with Linear, add"),
+        ("resnet_block", "dropout", "with SiLU, Conv2d"),
         ("squeezenet", "0", "with Conv2d"),
     ],
 )

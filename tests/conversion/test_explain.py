@@ -25,7 +25,7 @@ def test_summary_comes_first_and_repeated_layers_fold():
         "48 dropouts: 35 fused, 12 stock, 1 off.",
         "",
         "dropout                  uses  p     status  detail",
-        "layers.{0-11}.self_attn  12    0.25  stock   attention dropout inside MultiheadAttention",
+        "layers.{0-11}.self_attn  12    0.25  stock   attention dropout inside MultiheadAttention; needs enable()",
         "layers.{0-11}.dropout    12    0.25  fused   with relu, Linear",
         "layers.{0-11}.dropout1   12    0.25  fused   with add, LayerNorm",
         "layers.{0-10}.dropout2   11    0.25  fused   with add, LayerNorm",
@@ -123,3 +123,34 @@ def test_work_is_linear_in_the_layers(make):
 
     few, more, most = (calls(make(layers)) for layers in (2, 12, 22))
     assert most - more <= 1.2 * (more - few)
+
+
+class Direct(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rate, self.none = P, 0.0
+        self.lstm, self.attention = nn.LSTM(2, 2, 2, dropout=P), nn.MultiheadAttention(2, 1, P)
+        self.subclass, self.alpha = type("Mine", (nn.Dropout,), {})(P), nn.AlphaDropout(P)
+
+    def forward(self, x):
+        x = nn.functional.dropout(x, p=self.rate, training=self.training)
+        return torch.dropout(x, self.none, self.training)
+
+
+def test_what_enable_covers():
+    off = fastdrop.explain(Direct())
+    fastdrop.enable()
+    try:
+        on = fastdrop.explain(Direct())
+    finally:
+        fastdrop.disable()
+    assert on.sites == [
+        ("(model)", P, "enabled", "Direct calls F.dropout"),
+        ("(model)", 0, "off", "p is 0"),
+        ("lstm", P, "enabled", "recurrent dropout inside LSTM"),
+        ("attention", P, "enabled", "attention dropout inside MultiheadAttention"),
+        ("subclass", P, "enabled", "Mine is an unknown class"),
+        ("alpha", P, "stock", "AlphaDropout is an unknown class"),
+    ]
+    assert [site.detail.endswith("needs enable()") for site in off.sites] == [s.status == "enabled" for s in on.sites]
+    assert off.startswith("6 dropouts: 5 stock, 1 off.") and "enable() is off" in off and "enable() is on" in on
