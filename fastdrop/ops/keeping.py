@@ -21,6 +21,7 @@ from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, dense, empty
 
 _CLONE, _LAZY_CLONE = Function(torch.clone, "clone"), Function(private.lazy_clone, "_lazy_clone")
+_HARMLESS_HOOKS = (None, "torch.utils.checkpoint")
 _REPLAYS = ("GraphedBackward", "CompiledFunctionBackward")  # their outputs may be a CUDA graph's
 
 
@@ -38,13 +39,20 @@ def stock_keeps_input(drop: Drop, x: Tensor) -> bool:
 
 
 def can_share(x: Tensor) -> bool:
-    """Whether a lazy clone of x is safe, and holds no more memory than a copy."""
-    if private.is_traced() or x.is_inference():
+    """Whether a lazy clone of x is safe, and holds no more memory than a copy.
+
+    It changes x's own storage, which the first write then moves. A tensor that needs no gradient may be a batch that
+    other threads read, a buffer that is resized, or memory that another library holds.
+    """
+    if not x.requires_grad or private.is_traced():
         return False
     if x.is_cuda:
-        # The first write moves x, which a CUDA graph would not follow, and copies it on the default stream.
+        # A CUDA graph would not follow its input or output, and torch copies on the default stream.
         source = private.base_of(x).grad_fn
-        if source is None or type(source).__name__ in _REPLAYS or private.current_stream(x.get_device()):
+        if source is None or type(source).__name__ in _REPLAYS or private.was_written_to(x):
+            return False
+        # record_stream ignores such a storage, and hooks that offload what is kept rely on that call.
+        if private.current_stream(x.get_device()) or private.saved_tensor_hook_owner() not in _HARMLESS_HOOKS:
             return False
     elif x.is_pinned() or x.untyped_storage().is_shared():  # torch cannot clone these lazily
         return False

@@ -55,7 +55,8 @@ def memory_order(x: Tensor) -> Dims:
 def strides_in(order: Sequence[int], shape: Sequence[int]) -> Dims:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
-        strides[dim], step = step, step * shape[dim]
+        size = shape[dim]
+        strides[dim], step = step, step * (max(size, 1) if type(size) is int else size)
     return tuple(strides)
 
 

@@ -44,9 +44,14 @@ def binary() -> Path:
     """Its name holds all that it depends on, so that an upgrade never meets an old one."""
     facts = torch.__version__, torch.version.git_version, torch.version.cuda, sysconfig.get_config_var("EXT_SUFFIX")
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.*"))]
-    digest = hashlib.sha256(repr((facts, sources, _BUILD, _flags())).encode()).hexdigest()[:20]
+    digest = hashlib.sha256(repr((facts, sources, Path(__file__).read_bytes(), _flags())).encode()).hexdigest()[:20]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FASTDROP_CACHE") or f"{home}/fastdrop") / f"runtime-{digest}.so"
+    return Path(os.environ.get("FASTDROP_CACHE") or f"{home}/fastdrop").absolute() / f"runtime-{digest}.so"
+
+
+def _sealed(code: bytes) -> bytes:
+    """A library that is cut short kills the process that loads it, so each ends in its own digest."""
+    return code + hashlib.sha256(code).digest()
 
 
 def _build(target: Path) -> None:
@@ -67,7 +72,9 @@ def _build(target: Path) -> None:
             command = [sys.executable, "-c", _BUILD, NAME, str(SOURCES / "module.cpp"), str(folder), *_flags()]
             done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE)
             if done.returncode == 0:
-                (folder / f"{NAME}.so").replace(target)
+                built = folder / f"{NAME}.so"
+                built.write_bytes(_sealed(built.read_bytes()))
+                built.replace(target)
             elif done.returncode > 0:  # so that each later start does not fail as slowly
                 log.write_bytes(done.stdout + done.stderr)
             shutil.rmtree(folder, ignore_errors=True)
@@ -85,6 +92,8 @@ def load(again: bool = False) -> Any:
             if again:
                 target.with_suffix(".log").unlink(missing_ok=True)
             _build(target)
+        if (stored := target.read_bytes()) != _sealed(stored[:-32]):
+            raise ImportError(f"{target} is damaged")
         spec: Any = importlib.util.spec_from_file_location(NAME, target)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

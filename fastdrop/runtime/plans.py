@@ -56,18 +56,21 @@ def _forced() -> object:
 
 def _plan(entry: tuple, tensors: tuple[Any, ...]) -> Plan:
     planner, options, found, forced = entry
+    if found is None or any(isinstance(option, Tensor) for option in options):  # a tensor can change
+        return planner(*tensors, *options)
     entry = planner, tuple(tuple(option) if type(option) is list else option for option in options), found, forced
     try:
         plan = _plans.get(entry)
     except TypeError:  # an option cannot be hashed
         return planner(*tensors, *options)
     if plan is None:
-        plan = planner(*tensors, *options)
-        if found is not None and not any(isinstance(option, Tensor) for option in options):  # a tensor can change
-            with _lock:
-                _plans[entry] = plan
-                if len(_plans) > MOST_PLANS:
-                    del _plans[next(iter(_plans))]
+        # A selective checkpoint counts ops, and its second run would lack the views that a planner looks at.
+        with private.unseen_by_modes():
+            plan = planner(*tensors, *options)
+        with _lock:
+            _plans[entry] = plan
+            if len(_plans) > MOST_PLANS:
+                del _plans[next(iter(_plans))]
     return plan
 
 

@@ -101,6 +101,10 @@ def form(tensor: Any) -> tuple[Any, ...] | None:
         return None
 
 
+def was_written_to(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
 def base_of(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base
@@ -113,6 +117,8 @@ device_guard = torch.cuda._DeviceGuard
 keep_gpu_busy = torch.cuda._sleep
 mode_count = _C._len_torch_dispatch_stack
 _is_in_transform = _C._are_functorch_transforms_active
+_is_included, _PRE_DISPATCH = _C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PreDispatch
+unseen_by_modes = _C._DisableTorchDispatch
 _is_jit_tracing = _C._is_tracing
 _is_deterministic = _C._get_deterministic_algorithms
 _any_autocast = _C._is_any_autocast_enabled
@@ -136,7 +142,15 @@ def is_plain_backward() -> bool:
 
 def is_exporting() -> bool:
     # In torch 2.11, Dynamo takes torch.compiler.is_exporting() for true in any compilation.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+        return True
+    return not is_dynamo_compiling() and _is_included(_PRE_DISPATCH)
+
+
+def saved_tensor_hook_owner() -> str | None:
+    """The module that defines the pack hook in force, if one is."""
+    pair = _top_hooks(False)
+    return None if pair is None else getattr(pair[0], "__module__", None) or ""
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -145,7 +159,7 @@ def has_saved_tensor_hooks() -> bool:
 
 def settings() -> tuple[Any, ...] | None:
     """The state that a plan may depend on; None under a transform or a trace."""
-    if _is_in_transform() or forward_ad._current_level >= 0 or _is_jit_tracing():
+    if _is_in_transform() or forward_ad._current_level >= 0 or _is_jit_tracing() or _is_included(_PRE_DISPATCH):
         return None
     casts = _any_autocast() and [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
     return torch.is_grad_enabled(), _is_deterministic(), mode_count(), casts and tuple(casts)
@@ -160,6 +174,15 @@ def constant(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def surely(condition: Any) -> bool:
+    """False where the answer depends on a size that a compiler cannot know, as that of a masked selection."""
+    if not is_dynamo_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
 
 
 @constant

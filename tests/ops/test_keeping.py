@@ -73,12 +73,25 @@ def shared(values):
     return x, x.zero_
 
 
+def seen_through_dlpack(values):
+    x = values.clone()
+    buffer = torch.from_dlpack(x)
+    return x, lambda: buffer.fill_(np.nan)
+
+
+def resized(values):
+    x = values.clone()
+    return x, lambda: x.resize_(2 * x.numel()).zero_()
+
+
 def through_data(values):
     x = values.clone()
     return x, lambda: x.data.zero_()
 
 
-@pytest.mark.parametrize("source", [from_numpy, seen_by_numpy, from_inference, shared, through_data])
+@pytest.mark.parametrize(
+    "source", [from_numpy, seen_by_numpy, from_inference, shared, seen_through_dlpack, resized, through_data]
+)
 @pytest.mark.parametrize(("op", "outputs"), [layer for layer in LAYERS if layer[0].startswith("dropout_")])
 @activations
 @pytest.mark.parametrize("compiled", [False, True])
@@ -172,3 +185,9 @@ def test_sharing_an_input_neither_copies_nor_moves_it(device):
     assert [storage_address(tensor) for tensor in kept] == [before]
     del kept
     assert storage_address(x.detach().zero_()) == before
+
+
+def test_a_batch_that_threads_may_share_is_left_as_it_is(device):
+    x, weight = torch.randn(6, 32, device=device), torch.randn(4, 32, device=device, requires_grad=True)
+    out = functional.dropout_linear(x, weight)
+    assert out.requires_grad and not torch._C._is_cow_tensor(x)

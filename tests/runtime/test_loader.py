@@ -90,7 +90,8 @@ def bits(tmp_path_factory):
 
 @slow
 def test_eight_processes_build_once(machine, bits):
-    lines, errors = machine.run("in_children(8, train); train()", PAUSE="1")
+    cache = os.path.relpath(machine.cache, ROOT)
+    lines, errors = machine.run("in_children(8, train); train()", PAUSE="1", FASTDROP_CACHE=cache)
     assert lines == [f"C++ {bits}"] * 9
     assert machine.builds() == 1 and len(errors.splitlines()) == 1 and "building" in errors
 
@@ -157,7 +158,7 @@ def test_a_damaged_binary_is_named_and_then_replaced(tmp_path, monkeypatch):
     good = loader.binary()
     monkeypatch.setenv("FASTDROP_CACHE", str(tmp_path))
     monkeypatch.setattr(loader, "_build", lambda target: target.symlink_to(good))
-    loader.binary().write_text("not a library")
+    loader.binary().write_bytes(good.read_bytes()[:9000])
     with pytest.raises(loader.Unavailable, match=good.name):
         loader.load()
     assert loader.load(again=True).signature(torch.ones(1))

@@ -1,6 +1,7 @@
 """The cache of plans, and the two runners against each other."""
 
 import contextlib
+import functools
 import gc
 import threading
 import weakref
@@ -10,6 +11,8 @@ import pytest
 import torch
 from conftest import without_runtime
 from oracle import EVERY_OP, OPS, call, check, operands, results
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
@@ -187,3 +190,29 @@ def test_use_backend_blocks_may_overlap_in_two_threads():
     left.set()
     thread.join()
     assert [backend.name for backend in seen] == ["REFERENCE", "REFERENCE", "NATIVE"] and forcing.forced() is None
+
+
+def test_a_selective_checkpoint_does_not_see_the_planner(device):
+    def function(x):
+        h = x.transpose(0, 1)
+        return (functional.dropout_add_layer_norm(h, h * 2, 8).transpose(0, 1) * x).sin()
+
+    x, found = torch.randn(4, 4, 8, device=device, requires_grad=True), []
+    contexts = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    for run in (lambda x: checkpoint(function, x, use_reentrant=False, context_fn=contexts), function):
+        torch.manual_seed(1)
+        found.append(torch.autograd.grad(run(x).sum(), x))
+    torch.testing.assert_close(*found)
+
+
+def test_a_trace_before_dispatch_holds_stock_ops(device):
+    x = torch.ones(64, device=device)
+    functional.dropout(x, 0.5)
+    graph = make_fx(lambda x: functional.dropout(x, 0.5), pre_dispatch=True)(x)
+    assert set(graph(x * 7).tolist()) == {0, 14} and "fastdrop" not in graph.code
+
+
+def test_a_sparse_gradient(device):
+    table = torch.ones(6, 40, device=device, requires_grad=True)
+    out = torch.nn.functional.embedding(torch.tensor([1, 2], device=device), functional.dropout(table), sparse=True)
+    assert torch.equal(torch.autograd.grad(out.sum(), table)[0][1:3], out)
