@@ -175,15 +175,15 @@ inline at::Tensor apply(const std::shared_ptr<const Plan>& plan, const at::Tenso
   RECORD_FUNCTION(plan->name, c10::ArrayRef<const c10::IValue>{});
   const c10::DeviceGuard on_device(plan->device);
   decltype(make_node<Backward>()) node;
-  if (plan->in_place) {
-    autograd::check_inplace(inputs[0], plan->differentiable);
-    autograd::impl::bump_version(inputs[0]);
-    inputs[0].mutable_data_ptr();  // parts it from any lazy clone
-  }
+  if (plan->in_place) autograd::check_inplace(inputs[0], plan->differentiable);
   if (plan->differentiable) {
     node = make_node<Backward>();
     node->plan = plan;
     node->set_next_edges(autograd::collect_next_edges(at::TensorList(inputs)));
+  }
+  if (plan->in_place) {
+    autograd::impl::bump_version(inputs[0]);  // after the edges: a view renews its grad_fn once for each version
+    inputs[0].mutable_data_ptr();             // parts it from any lazy clone
   }
   Key own = key.defined() ? Key{-1, key.clone()} : draw_key(plan->device);  // the caller may change theirs
   const variable_list results = plan->forward.run(inputs, own, plan->device);

@@ -42,8 +42,10 @@ class Drop(NamedTuple):
 
 def memory_order(x: Tensor) -> Dims:
     """The order that torch gives the result of an elementwise op on x."""
-    if x.is_contiguous() and (x.dim() < 4 or x.stride(1) != 1):  # else it may be channels-last as well
+    if x.is_contiguous():
         return tuple(range(x.dim()))
+    if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
+        return 0, 2, 3, 1
     strides = torch.empty_like(x, device="meta").stride()
     order: list[int] = []
     for dim, stride in enumerate(strides):  # Dynamo cannot sort symbolic strides

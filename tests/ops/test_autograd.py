@@ -140,3 +140,11 @@ def test_follows_tf32_settings(kernels, op, tf32, scratch_settings):
         pytest.skip("TF32 exists only on a GPU")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     check(op, operands(op, "cuda", width=256, outputs=128, rows=(16, 32)))
+
+
+@pytest.mark.parametrize("view", [lambda t: t.flatten(), lambda t: t[1:], lambda t: t.t()])
+@pytest.mark.torch_version
+def test_the_result_of_an_in_place_call_on_a_view_has_its_history(kernels, view):
+    x = torch.ones(6, 40, device=kernels.device, requires_grad=True)
+    out = functional.dropout(view(x * 1), inplace=True)
+    assert torch.equal(view(torch.autograd.grad(out.sum(), x)[0]), out)

@@ -136,3 +136,16 @@ def test_positions_past_32_bits(kernels, shared_dims):
     assert shared_dims or not torch.equal(x[0], x[2**16])
     del x
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.ones(8, 6, 6, 1).permute(0, 3, 1, 2),
+        torch.ones(2, 5, 8).transpose(1, 2).unsqueeze(-1),
+        torch.ones(3, 0, 2, 2),
+    ],
+    ids=["one_channel", "one_column", "empty"],
+)
+def test_strides_that_steer_a_later_convolution(x):
+    assert functional.dropout(x).stride() == F.dropout(x).stride()
