@@ -14,7 +14,7 @@ from fastdrop.runtime.op import Operand
 from fastdrop.runtime.overrides import Override
 from fastdrop.runtime.plans import Plan, run
 
-COMPILED_FROM = 4096  # elements; with fewer, calling an op costs a compiled CPU graph more than its own slow draws
+COMPILED_FROM = 1024  # elements; with fewer, calling an op costs a compiled CPU graph more than its own slow draws
 
 
 def _decline(*_tensors: Operand) -> None:
