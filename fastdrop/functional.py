@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import reference
-from fastdrop.ops import attention, checks, conv, linear, norm
+from fastdrop.ops import attention, checks, conv, linear, lora, norm
 from fastdrop.ops.dropout import plan as _plan_dropout
 from fastdrop.runtime.drop import Backend, memory_order
 from fastdrop.runtime.plans import run
@@ -24,6 +24,7 @@ __all__ = [
     "dropout_add_layer_norm",
     "dropout_conv",
     "dropout_linear",
+    "dropout_lora",
     "keep_mask",
     "linear_dropout",
     "scaled_dot_product_attention",
@@ -93,6 +94,24 @@ def dropout_linear(
     `compute_dtype` casts inside the op and keeps x as it is for backward, so that several layers can share it.
     """
     return run(linear.plan_before, (key, x, weight, bias), (compute_dtype, p, training, activation, shared_dims))
+
+
+def dropout_lora(
+    x: Tensor,
+    down: Tensor,
+    up: Tensor,
+    *,
+    p: float = 0.5,
+    scale: float = 1.0,
+    training: bool = True,
+    residual: Tensor | None = None,
+    key: Tensor | None = None,
+) -> Tensor:
+    """residual + scale * linear(linear(dropout(x), down), up).
+
+    `down` and `up` may have another dtype than x. The products then run in theirs, and the result has x's.
+    """
+    return run(lora.plan, (key, x, down, up, residual, None, None, None), (scale, p, training))
 
 
 def linear_dropout(

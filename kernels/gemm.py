@@ -1,6 +1,7 @@
 """GEMM kernels with the mask on one operand or on the result, which is S below. `linear.py` launches them.
 
 S is [M, C] and contiguous, so an element's offset in it gives its decision. N is the matmul's third dimension.
+S is multiplied as WIDE and the other operands as THIN, whatever they are in memory. A GROUPING of None means no mask.
 """
 
 import triton.language as tl
@@ -35,6 +36,8 @@ def masked_input_kernel(
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    WIDE: tl.constexpr,
+    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -51,21 +54,22 @@ def masked_input_kernel(
     offs_n = first_n + tl.arange(0, BLOCK_N)
     mask = (read_key(key_ptr, key_value), threshold, runs)
 
-    acc = zero_sums(BLOCK_R, BLOCK_N, b_ptr.dtype.element_ty)
-    sums = zero_sums(BLOCK_M, BLOCK_C, b_ptr.dtype.element_ty)
+    acc = zero_sums(BLOCK_R, BLOCK_N, WIDE)
+    sums = zero_sums(BLOCK_M, BLOCK_C, WIDE)
     for step in range(tl.cdiv(tl.minimum(part_length, K - part * part_length), BLOCK_K)):
         first_k = part * part_length + step * BLOCK_K
         first_m, first_c = (first_k, first_r) if TRANSPOSED else (first_r, first_k)
         offs_m, offs_c = first_m + tl.arange(0, BLOCK_M), first_c + tl.arange(0, BLOCK_C)
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
-        s = load_activated(s_ptr, saved_ptr, offs, inside, ACTIVATION, b_ptr.dtype.element_ty)
-        s = drop_tile(s, mask, offs_m * C + first_c, 1, GROUPING)
+        s = load_activated(s_ptr, saved_ptr, offs, inside, ACTIVATION, WIDE)
+        if GROUPING is not None:
+            s = drop_tile(s, mask, offs_m * C + first_c, 1, GROUPING)
         if sums_ptr is not None:
             sums += s.to(sums.dtype)
         offs_k = first_k + tl.arange(0, BLOCK_K)
         b_inside = (offs_k < K)[:, None] & (offs_n < N)[None, :]
         b = tl.load(b_ptr + offs_k[:, None] * stride_bk + offs_n[None, :] * stride_bn, b_inside, 0)
-        acc = dot(tl.trans(s) if TRANSPOSED else s, b, acc, TF32)
+        acc = dot(tl.trans(s) if TRANSPOSED else s, b.to(THIN), acc, TF32)
 
     scale = unpack_scale(scale_bits, tl.float32)
     acc *= scale
@@ -101,6 +105,8 @@ def masked_output_kernel(
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BACKWARD: tl.constexpr,
+    WIDE: tl.constexpr,
+    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -113,12 +119,12 @@ def masked_output_kernel(
     offs_m, offs_c = pid // tiles_c * BLOCK_M + tl.arange(0, BLOCK_M), first_c + tl.arange(0, BLOCK_C)
     in_m, in_c = (offs_m < M)[:, None], (offs_c < C)[None, :]
 
-    acc = zero_sums(BLOCK_M, BLOCK_C, b_ptr.dtype.element_ty)
+    acc = zero_sums(BLOCK_M, BLOCK_C, WIDE)
     for first_n in range(0, N, BLOCK_N):
         offs_n = first_n + tl.arange(0, BLOCK_N).to(OFFSET)
         a = tl.load(a_ptr + offs_m[:, None] * stride_am + offs_n[None, :] * stride_an, in_m & (offs_n < N)[None, :], 0)
         b = tl.load(b_ptr + offs_n[:, None] * stride_bn + offs_c[None, :] * stride_bc, (offs_n < N)[:, None] & in_c, 0)
-        acc = dot(a, b, acc, TF32)
+        acc = dot(a.to(THIN), b.to(THIN), acc, TF32)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + offs_c[None, :], in_c).to(tl.float32)
 
@@ -135,6 +141,7 @@ def both_gradients_kernel(
     x_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -148,6 +155,8 @@ def both_gradients_kernel(
     runs: tl.tuple,
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    WIDE: tl.constexpr,
+    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -156,25 +165,31 @@ def both_gradients_kernel(
 ) -> None:
     """The whole backward of S @ weight.T for N <= BLOCK_N, on one draw of the mask. All is contiguous.
 
-    out[part] is the weight's gradient from one part of the rows.
+    out[part] is the weight's gradient from one part of the rows. The residual is added to x's gradient.
     """
     pid, tiles_c = tl.program_id(0).to(OFFSET), tl.cdiv(C, BLOCK_C)
     first_c, part = pid % tiles_c * BLOCK_C, pid // tiles_c
     offs_c, offs_n = first_c + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_N).to(OFFSET)
     weight = tl.load(weight_ptr + offs_n[:, None] * C + offs_c[None, :], (offs_n < N)[:, None] & (offs_c < C), 0)
+    weight = weight.to(THIN)
     mask, scale = (read_key(key_ptr, key_value), threshold, runs), unpack_scale(scale_bits, tl.float32)
+    # Two 16-bit tiles share one draw.
+    ROUNDED: tl.constexpr = WIDE if tl.float32 != WIDE and ACTIVATION is None else grad_x_ptr.dtype.element_ty
 
-    acc = zero_sums(BLOCK_C, BLOCK_N, weight.dtype)
+    acc = zero_sums(BLOCK_C, BLOCK_N, WIDE)
     for step in range(tl.cdiv(tl.minimum(part_length, M - part * part_length), BLOCK_M)):
         offs_m = part * part_length + step * BLOCK_M + tl.arange(0, BLOCK_M)
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
         grad = tl.load(grad_ptr + offs_m[:, None] * N + offs_n[None, :], (offs_m < M)[:, None] & (offs_n < N), 0)
-        x = tl.load(x_ptr + offs, inside, 0)
-        grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, weight.dtype), TF32).to(tl.float32) * scale
+        x, grad = tl.load(x_ptr + offs, inside, 0), grad.to(THIN)
+        grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, WIDE), TF32).to(tl.float32) * scale
         if ACTIVATION is not None:
             x, grad_x = activate(x.to(tl.float32), grad_x, ACTIVATION)
-        x, grad_x = x.to(weight.dtype), grad_x.to(grad_x_ptr.dtype.element_ty)
-        x, grad_x = drop_both(x, grad_x, mask, offs_m * C + first_c, GROUPING)
+        x, grad_x = x.to(WIDE), grad_x.to(ROUNDED)
+        if GROUPING is not None:
+            x, grad_x = drop_both(x, grad_x, mask, offs_m * C + first_c, GROUPING)
+        if residual_ptr is not None:
+            grad_x = grad_x.to(tl.float32) + tl.load(residual_ptr + offs, inside).to(tl.float32)
         tl.store(grad_x_ptr + offs, grad_x, inside)
         acc = dot(tl.trans(x), grad, acc, TF32)
     out_ptr += (part * N + offs_n[None, :]) * C + offs_c[:, None]

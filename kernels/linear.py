@@ -1,8 +1,10 @@
 """Launches the kernels of `gemm.py` for a Linear with the mask on an operand or on the result, which is S below."""
 
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fastdrop.backends.library import NARROW, Linear, rows
@@ -10,19 +12,41 @@ from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.gemm import both_gradients_kernel, masked_input_kernel, masked_output_kernel
 from fastdrop.kernels.launch import extent, mask_arguments, offset_type
 from fastdrop.kernels.sums import add_terms
-from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.drop import Drop, scale
 from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.recorder import contiguous, empty
 
-
-def _constants(drop: Drop, s: Tensor, b: Tensor, *extents: int) -> dict[str, Any]:
-    offset = offset_type(s.numel(), extent(b), *extents)
-    return {"TF32": Linear().uses_tf32(b), "OFFSET": offset, **mask_arguments(drop, s.shape, s.shape[-1])}
+_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-def _masked_input(
-    drop: Drop,
-    key: Tensor,
+class Product(NamedTuple):
+    """The mask on S, which p=0 leaves out, and the arithmetic."""
+
+    drop: Drop
+    key: Tensor
+    wide: torch.dtype  # S is multiplied in this dtype
+    thin: torch.dtype  # and the other operands in this: the same, or float32
+    factor: float = 1.0  # on the result
+    steady: bool = False  # the same kernels run for any number of rows
+
+    def constants(self, s: Tensor, b: Tensor, *extents: int) -> dict[str, Any]:
+        found = mask_arguments(self.drop, s.shape, s.shape[-1])
+        return found | {
+            "scale_bits": struct.unpack("q", struct.pack("d", scale(self.drop.p) * self.factor))[0],
+            "GROUPING": found["GROUPING"] if self.drop.p else None,
+            "WIDE": _TYPES[self.wide],
+            "THIN": _TYPES[self.thin],
+            "TF32": self.wide is torch.float32 and Linear().uses_tf32(b),
+            "OFFSET": offset_type(s.numel(), extent(b), *extents),
+        }
+
+    def split(self, length: int, step: int, programs: int, tile: tuning.Tile) -> tuple[int, int]:
+        """A steady part is long enough for its fp32 terms to add at most a quarter to the bytes moved."""
+        return tuning.split(length, step, programs, tile, self.key.device, 16 * min(tile.other, NARROW) * self.steady)
+
+
+def masked_input(
+    product: Product,
     s: Tensor,
     saved: Tensor | None,
     b: Tensor,
@@ -35,29 +59,26 @@ def _masked_input(
     """out = S @ B + bias, or if `transposed` S.T @ B, and then `sums` gets S's column sums. out is a dense matrix."""
     C, (R, N) = s.shape[-1], out.shape
     M, K = s.numel() // C, b.shape[0]
-    constants = {"TRANSPOSED": transposed, **_constants(drop, s, b, R * N)}
+    constants = {"TRANSPOSED": transposed, **product.constants(s, b, R * N)}
 
     def run(tile: tuning.Tile) -> None:
         block_r, block_k = (tile.columns, tile.rows) if transposed else (tile.rows, tile.columns)
         tiles = tuning.cdiv(R, block_r) * tuning.cdiv(N, tile.other)
-        parts, part_length = tuning.split(K, block_k, tiles, tile, s.device)
+        parts, part_length = product.split(K, block_k, tiles, tile)
         results = terms = [out, sums]
-        if parts > 1:  # each part writes its own row, so the order of the sum is fixed
+        if parts > 1 or product.steady:  # each part writes its own row, so the order of the sum is fixed
             terms = [None if r is None else empty(s, (parts, r.numel()), torch.float32) for r in results]
-        sizes = M, C, N, *b.stride(), *out.stride(), part_length
-        launch.launch(
-            masked_input_kernel, tiles * parts, s, saved, b, bias, *terms, key, *sizes, **constants, **tile.constants()
-        )
+        arguments = saved, b, bias, *terms, product.key, M, C, N, *b.stride(), *out.stride(), part_length
+        launch.launch(masked_input_kernel, tiles * parts, s, *arguments, **constants, **tile.constants())
         for result, slices in zip(results, terms, strict=True):
-            if result is not None and slices is not None and parts > 1:
-                add_terms(slices, result.numel(), result)
+            if result is not None and slices is not None and slices is not result:
+                add_terms(slices, result.numel(), result, unit=0 if transposed else N)
 
     tuning.tuned("transposed" if transposed else "input", constants, (M, C, N), (s, saved, b), run)
 
 
-def _masked_output(
-    drop: Drop,
-    key: Tensor,
+def masked_output(
+    product: Product,
     a: Tensor,
     b: Tensor,
     s: Tensor,
@@ -68,58 +89,70 @@ def _masked_output(
     backward: bool = False,
 ) -> None:
     (M, N), C = a.shape, b.shape[1]
-    constants = {"BACKWARD": backward, **_constants(drop, s, b, extent(a))}
+    constants = {"BACKWARD": backward, **product.constants(s, b, extent(a))}
 
     def run(tile: tuning.Tile) -> None:
         grid = tuning.cdiv(M, tile.rows) * tuning.cdiv(C, tile.columns)
-        pointers, sizes = (a, b, bias, residual, saved, s, key), (M, C, N, *a.stride(), *b.stride())
+        pointers, sizes = (a, b, bias, residual, saved, s, product.key), (M, C, N, *a.stride(), *b.stride())
         launch.launch(masked_output_kernel, grid, *pointers, *sizes, **constants, **tile.constants())
 
     tuning.tuned("output", constants, (M, C, N), (a, None, b), run)
 
 
-def _both_gradients(drop: Drop, key: Tensor, operands: Operands, grad_x: Tensor, grad_weight: Tensor) -> None:
+def _both_gradients(product: Product, operands: Operands, grad_x: Tensor, grad_weight: Tensor, added: Operand) -> None:
     grad, x, weight = map(contiguous, operands)
     (N, C), M = weight.shape, x.numel() // weight.shape[1]
-    constants = _constants(drop, x, weight, M * N)
+    constants = product.constants(x, weight, M * N)
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
-        parts, part_length = tuning.split(M, tile.rows, tiles, tile, x.device)
+        parts, part_length = product.split(M, tile.rows, tiles, tile)
         terms = empty(x, (parts, N * C), torch.float32)
-        arguments = x, grad, weight, grad_x, terms, key, M, C, N, part_length
+        arguments = x, grad, weight, added, grad_x, terms, product.key, M, C, N, part_length
         launch.launch(both_gradients_kernel, tiles * parts, *arguments, **constants, **tile.constants())
         add_terms(terms, N * C, grad_weight)
 
     tuning.tuned("both", constants, (M, C, N), (x, None, weight), run)
 
 
+def masked_input_backward(
+    product: Product, operands: Operands, grad_x: Operand, grad_weight: Operand, added: Operand = None
+) -> None:
+    """The gradients of S @ weight.T. `added` goes into grad_x, and may be grad_x."""
+    grad, x, weight = operands
+    if grad_x is not None and grad_weight is not None and weight.shape[0] <= NARROW:
+        return _both_gradients(product, operands, grad_x, grad_weight, added)
+    if grad_x is not None:
+        saved = None if product.drop.activation is None else x
+        masked_output(product, rows(grad), weight, grad_x, saved, residual=added, backward=True)
+    if grad_weight is not None:
+        masked_input(product, x, None, rows(grad), grad_weight.t(), transposed=True)
+
+
 def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
-    _masked_input(drop, key, x, None, weight.t(), rows(out), bias=bias)
+    masked_input(Product(drop, key, out.dtype, out.dtype), x, None, weight.t(), rows(out), bias=bias)
 
 
 def dropout_layer_backward(
     drop: Drop, _: Linear, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
 ) -> None:
-    grad, x, weight = operands
-    if grad_x is not None and grad_weight is not None and weight.shape[0] <= NARROW:
-        return _both_gradients(drop, key, operands, grad_x, grad_weight)
-    if grad_x is not None:
-        _masked_output(drop, key, rows(grad), weight, grad_x, None if drop.activation is None else x, backward=True)
-    if grad_weight is not None:
-        _masked_input(drop, key, x, None, rows(grad), grad_weight.t(), transposed=True)
+    dtype = operands[0].dtype
+    masked_input_backward(Product(drop, key, dtype, dtype), operands, grad_x, grad_weight)
 
 
 def layer_dropout(drop: Drop, _: Linear, key: Tensor, operands: Operands, out: Tensor, saved: Operand = None) -> None:
     x, weight, bias, residual = operands
-    _masked_output(drop, key, rows(x), weight.t(), out, saved, bias=bias, residual=residual)
+    product = Product(drop, key, weight.dtype, weight.dtype)
+    masked_output(product, rows(x), weight.t(), out, saved, bias=bias, residual=residual)
 
 
 def layer_dropout_backward(
     drop: Drop, _: Linear, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand, grad_bias: Operand
 ) -> None:
     grad, saved, x, weight = operands
+    dtype = (weight if x is None else x).dtype
+    product = Product(drop, key, dtype, dtype)
     if grad_x is not None:
-        _masked_input(drop, key, grad, saved, weight, rows(grad_x))
+        masked_input(product, grad, saved, weight, rows(grad_x))
     if grad_weight is not None:
-        _masked_input(drop, key, grad, saved, rows(x), grad_weight, transposed=True, sums=grad_bias)
+        masked_input(product, grad, saved, rows(x), grad_weight, transposed=True, sums=grad_bias)

@@ -10,6 +10,8 @@ import triton.language as tl
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.mask import drop_tile
 
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def load_activated(
@@ -65,10 +67,12 @@ def store_dropped(
     GROUPING: tl.constexpr,
 ) -> None:
     if residual_ptr is None:
-        out = drop_tile(value.to(out_ptr.dtype.element_ty), mask, rows, step, GROUPING)
-    else:
-        out = drop_tile(value, mask, rows, step, GROUPING) + tl.load(residual_ptr + offs, inside).to(value.dtype)
-    tl.store(out_ptr + offs, out, inside)
+        value = value.to(out_ptr.dtype.element_ty)
+    if GROUPING is not None:
+        value = drop_tile(value, mask, rows, step, GROUPING)
+    if residual_ptr is not None:
+        value += tl.load(residual_ptr + offs, inside).to(value.dtype)
+    tl.store(out_ptr + offs, value, inside)
 
 
 @triton.jit
@@ -84,10 +88,41 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _split(x: tl.tensor) -> tl.tuple:
+    """An fp32 tile as a bf16 one, and what that leaves."""
+    term = x.to(tl.bfloat16)
+    return term, x - term.to(tl.float32)
+
+
+@triton.jit
+def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a @ b with fp32's error, for a 16-bit a and an fp32 b, from products of bf16 terms, smallest first.
+
+    fp16 terms would underflow. With TF32 ones a tensor core would round twice as often.
+    """
+    high, rest = _split(b)
+    middle, rest = _split(rest)
+    if _IS_INTERPRETED:  # it has no bf16 matmul
+        product = tl.dot(a.to(tl.float32), b, input_precision="ieee")
+    elif a.dtype == tl.bfloat16:
+        product = tl.dot(a, high, tl.dot(a, middle, tl.dot(a, rest.to(tl.bfloat16))))
+    else:
+        first, left = _split(a.to(tl.float32))
+        second = left.to(tl.bfloat16)
+        product = tl.dot(second, middle, tl.dot(first, rest.to(tl.bfloat16)))
+        product = tl.dot(first, high, tl.dot(second, high, tl.dot(first, middle, product)))
+    return product
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """acc + a @ b, for an accumulator from `zero_sums`."""
-    if acc.dtype == tl.float32:
+    if a.dtype != b.dtype:  # added outside the tensor cores, which round towards zero
+        acc += _split_dot(a, b)
+    elif a.dtype != tl.float32:
         acc = tl.dot(a, b, acc)
+    elif acc.dtype == tl.float32:  # the result is bound for 16 bits
+        acc = tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
     elif TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
         acc += tl.dot(_round_to_tf32(a), _round_to_tf32(b), input_precision="tf32").to(tl.float64)
     else:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from fastdrop.backends.library import NARROW
@@ -45,6 +46,7 @@ _NARROW = {
     "transposed": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3, 2), Tile(64, 64, 64, 4, 3)),
     "output": (Tile(64, 128, 64, 4, 1), Tile(64, 64, 64, 4, 1)),
     "both": (Tile(64, 64, 64, 4, 3, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 4, 3)),
+    "unmasked_both": (Tile(64, 128, 64, 4, 3, 2), Tile(64, 128, 64, 4, 3, 3)),
     "window_transposed": (Tile(64, 64, 64, 4, 3),),
     "window": (Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)),
 }
@@ -56,6 +58,14 @@ _WIDE = {
     "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
     "unmasked": (Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
     "unmasked_transposed": (Tile(64, 128, 128, 4, 3, 2), Tile(64, 128, 256, 8, 3, 2), Tile(64, 64, 128, 4, 3)),
+}
+# For a 16-bit product with an operand that is fp32 in memory. These fit the smallest chip.
+_MIXED = {
+    "input": (Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 8, 2, 2)),
+    "transposed": (Tile(64, 64, 64, 4, 3), Tile(32, 128, 64, 8, 3, 2)),
+    "output": (Tile(64, 128, 32, 4, 1), Tile(64, 64, 32, 4, 1)),
+    "both": (Tile(64, 64, 64, 4, 2, 3), Tile(32, 64, 64, 4, 3)),
+    "unmasked_both": (Tile(64, 128, 64, 4, 2, 2),),
 }
 
 
@@ -77,28 +87,30 @@ def _shared_bytes(role: str, tile: Tile, has_saved: bool) -> int:
     masked = tile.rows * tile.columns
     if role in ("output", "window", "unmasked"):
         return 2 * tile.stages * tile.other * (tile.rows + tile.columns)
-    if role == "both":
+    if role.endswith("both"):
         return 2 * (tile.stages * (masked + tile.rows * tile.other) + 2 * masked + tile.other * tile.columns)
     partner = tile.other * (tile.columns if role == "input" else tile.rows)
     return 2 * (tile.stages * (masked * (1 + has_saved) + partner) + masked)
 
 
 @cache
-def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip) -> tuple[Tile, ...]:
+def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip, mixed: bool = False) -> tuple[Tile, ...]:
     """The candidates, best guess first. `other` is the matmul's third dimension."""
     width = max(16, triton.next_power_of_2(other))
     if slow:  # with a Philox call or a row of multiplies unrolled for each element, a large tile takes ages to compile
         rows = 16 if role.endswith("transposed") else 32  # a shorter fp32 chain rounds less
         return (Tile(rows, 32, width if role == "both" else min(width, 32), 4, 2),)
-    table = _NARROW if width <= NARROW and role in _NARROW else _WIDE
+    table = _MIXED if mixed else _NARROW if width <= NARROW and role in _NARROW else _WIDE
     candidates = (tile._replace(other=min(tile.other, width)) for tile in table[role])
     return tuple(tile for tile in candidates if _shared_bytes(role, tile, has_saved) <= chip.shared_bytes)
 
 
-def split(length: int, step: int, programs: int, tile: Tile, device: torch.device) -> tuple[int, int]:
+def split(
+    length: int, step: int, programs: int, tile: Tile, device: torch.device, shortest: int = 0
+) -> tuple[int, int]:
     """(parts, length of each) for a sum whose few programs would leave most of the GPU idle."""
     steps = cdiv(length, step)
-    parts = max(1, min(tile.waves * chip(device).multiprocessors // programs, steps // 4))
+    parts = max(1, min(tile.waves * chip(device).multiprocessors // programs, steps // max(4, shortest // step)))
     each = cdiv(steps, parts)
     return cdiv(steps, each), each * step
 
@@ -108,11 +120,12 @@ def tuned(
 ) -> Result:
     """run(tile) with the best tile. `sizes` are the rows, the dropped tensor's columns and the third dimension."""
     (rows, columns, other), (first, saved, second) = sizes, loaded
-    slow = constants["GROUPING"] == _SCATTERED or first.itemsize > 2 or second.itemsize > 2
-    candidates = tiles(role, other, slow, saved is not None, chip(first.device))
+    loads_fp32, grouping = first.itemsize > 2 or second.itemsize > 2, constants["GROUPING"]
+    slow = grouping == _SCATTERED or (loads_fp32 and constants.get("WIDE", tl.float32) == tl.float32)
+    candidates = tiles(role, other, slow, saved is not None, chip(first.device), loads_fp32)
     # A timing holds for any p, and for any number of rows within a factor of two.
     case = candidates, role, rows.bit_length(), columns, other, constants["ACTIVATION"], constants.get("TAPS_W")
-    return fastest(case, candidates, run, first)
+    return fastest((*case, grouping), candidates, run, first)
 
 
 _best: dict[Hashable, Tile] = {}

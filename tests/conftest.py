@@ -10,6 +10,7 @@ import torch_settings
 
 if not torch.cuda.is_available() and not stand_ins.CURRENT:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+os.environ["HF_HUB_OFFLINE"] = "1"  # on import, bitsandbytes would ask the hub for a kernel
 
 import fastdrop
 from fastdrop.backends import native

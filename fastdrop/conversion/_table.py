@@ -24,6 +24,7 @@ RULES = [
     Rule(nn.TransformerEncoderLayer, _rules.encoder_layer),
     Rule(nn.TransformerDecoderLayer, _rules.decoder_layer),
     Rule("peft.tuners.lora.layer.Linear", _lora.lora_linear),
+    Rule("peft.tuners.lora.bnb.Linear4bit", _lora.lora_linear_4bit),
     Rule("transformers.models.*Output", _rules.bert_output),
     Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp),
     Rule("transformers.models.*DenseActDense", _rules.t5_dense),

@@ -1,0 +1,26 @@
+"""The 16-bit values of LoRA's kernels as compiled."""
+
+import pytest
+from lora_oracle import BF16, F16, F32, check, operands
+
+pytestmark = pytest.mark.torch_version
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+WIDE, BOTH = {"masked_input_kernel", "masked_output_kernel", "sum_kernel"}, {"both_gradients_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "adapter", "autocast", "rank", "extras", "p"),
+    [
+        pytest.param(BF16, F32, None, 16, "weight", 0.3, marks=slow),
+        pytest.param(F16, F32, None, 16, "weight", 0.3, marks=slow),
+        pytest.param(BF16, BF16, None, 16, "weight", 0.3, marks=slow),
+        pytest.param(F16, F16, None, 4, "residual up_bias", 0, marks=exhaustive),
+        pytest.param(F32, F32, BF16, 32, "weight bias", 0.3, marks=exhaustive),
+        pytest.param(BF16, F32, None, 80, "residual", 0.3, marks=exhaustive),
+    ],
+    ids=str,
+)
+def test_values(simulator, dtype, adapter, autocast, rank, extras, p):
+    check(operands("cpu", dtype, adapter, rank, extras, (70, 144), 144), p, autocast)
+    once = {"up_gradients_kernel"} if rank <= 16 and "up_bias" not in extras else set()
+    assert {launch.name for launch in simulator} == WIDE | once | (BOTH if rank <= 64 else set())
