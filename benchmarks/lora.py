@@ -1,0 +1,231 @@
+"""A LoRA branch with dropout, forward plus backward, over stock PEFT's with none.
+
+python -m benchmarks.lora --device cpu [--csv FILE]
+python -m benchmarks.lora --device cuda [--csv FILE]    # on a GPU, or under ../shared/nullgpu/run
+
+A branch's figure is its layer's less that of the base layer alone. Peak memory is the layer's. The null GPU runs no
+kernel, so its times are the host's alone. Bytes are a count of each launch's operands and results, never a timing.
+"""
+
+import argparse
+import copy
+import csv
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+
+import fastdrop
+from benchmarks.host import peak_bytes
+from benchmarks.measure import interleaved
+from fastdrop.backends import native, triton
+from fastdrop.ops import lora
+from fastdrop.runtime import loader, plans, private
+from fastdrop.runtime.op import Op
+
+Step = Callable[[], object]
+P = 0.1
+IS_NULL = importlib.util.find_spec("nullgpu") is not None
+
+
+class Setting(NamedTuple):
+    base: torch.dtype
+    adapter: torch.dtype
+    autocast: bool = False
+
+
+SETTINGS = {
+    "fp32 adapters": Setting(torch.bfloat16, torch.float32),  # PEFT's default
+    "bf16 adapters": Setting(torch.bfloat16, torch.bfloat16),
+    "autocast": Setting(torch.float32, torch.float32, True),
+    "fp32": Setting(torch.float32, torch.float32),
+}
+
+
+class _Traffic(TorchDispatchMode):
+    """Adds up what each of torch's ops reads and writes."""
+
+    total = 0
+
+    def add(self, *values: Any) -> None:
+        self.total += sum(value.nbytes for value in tree_leaves(values) if isinstance(value, Tensor))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if not op.is_view and not re.search(r"empty|_unsafe_view|_lazy_clone", op.name()):
+            written = op.overloadpacket is torch.ops.aten.copy_
+            self.add(args[written:], {name: value for name, value in kwargs.items() if name != "out"}, result)
+        return result
+
+
+def bytes_moved(step: Step) -> int:
+    """Our ops run unrecorded and unaware of the mode, so that it sees each of their calls and temporaries."""
+    traffic, launcher = _Traffic(), triton.kernels("launch")
+
+    def counted(launch: Callable[..., None]) -> Callable[..., None]:
+        return lambda *arguments, **named: (traffic.add(arguments), launch(*arguments, **named))[1]
+
+    replacements = [
+        (launcher, "launch", counted(launcher.launch)),
+        (native, "elementwise", counted(native.elementwise)),
+        (loader, "runtime", lambda: None),
+        (private, "is_traced", lambda: False),
+        (private, "mode_count", lambda: len(_get_current_dispatch_mode_stack()) - 1),
+        *((cls, "is_recordable", lambda *_: False) for cls in (Op, lora.Lora)),
+    ]
+    with ExitStack() as stack:
+        stack.callback(plans.forget)
+        for replacement in replacements:
+            stack.enter_context(mock.patch.object(*replacement))
+        plans.forget()
+        step()  # any timing of tiles happens here
+        traffic.total = 0
+        with traffic:
+            step()
+    return traffic.total
+
+
+def _adapted(model: nn.Module, setting: Setting, rank: int, p: float) -> nn.Module:
+    """A copy with adapters that shares the model's parameters."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    targets = [name for name, module in twin.named_modules() if isinstance(module, nn.Linear)]
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, lora_dropout=p, target_modules=targets), twin)
+    for name, module in twin.named_modules():
+        if name.endswith(("lora_A", "lora_B")):
+            module.to(setting.adapter)
+    return twin.train()
+
+
+class _Activation(torch.autograd.Function):
+    """Gives a leaf the history that an activation has, at no cost in bytes or launches."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _step(model: Any, setting: Setting, x: Tensor, **others: Any) -> Step:
+    forward = torch.autocast(x.device.type, torch.bfloat16)(model) if setting.autocast else model
+    leaves = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
+    grad = torch.randn_like(forward(x, **others))
+    return lambda: torch.autograd.grad(forward(x, **others), leaves, grad)
+
+
+def contenders(model: nn.Module, setting: Setting, rank: int, x: Tensor, compiled: bool, **others: Any) -> dict:
+    model = model.to(setting.base).requires_grad_(False)
+    models = {"base": model, "ours": fastdrop.convert(_adapted(model, setting, rank, P))}
+    models |= {"stock": _adapted(model, setting, rank, 0), "dropout": _adapted(model, setting, rank, P)}
+    if compiled:
+        torch.compiler.reset()
+        models["compiled"] = torch.compile(_adapted(model, setting, rank, P))
+    x = x.to(setting.base).requires_grad_()
+    return {name: _step(model, setting, _Activation.apply(x), **others) for name, model in models.items()}
+
+
+def branch(setting: Setting, rank: int, device: str, compiled: bool = False) -> dict[str, Step]:
+    """On a CPU the base layer is small, or the noise in its time would hide the branch's."""
+    tokens, width = (4096, 4096) if device == "cuda" else (4096, 768)
+    with torch.device(device):
+        layer = nn.Sequential(nn.Linear(width, width, bias=False))
+        return contenders(layer, setting, rank, torch.randn(4, tokens // 4, width), compiled)
+
+
+def llama_layer(setting: Setting, rank: int, device: str, compiled: bool = False) -> dict[str, Step]:
+    """One of Llama-7B's 32, with adapters on its seven Linears."""
+    from transformers import LlamaConfig
+    from transformers.models.llama import modeling_llama as llama
+
+    config, (batch, length) = LlamaConfig(attn_implementation="sdpa"), (4, 1024) if device == "cuda" else (1, 256)
+    with torch.device(device):
+        x = torch.randn(batch, length, config.hidden_size)
+        angles = llama.LlamaRotaryEmbedding(config)(x.to(setting.base), torch.arange(length)[None])
+        return contenders(llama.LlamaDecoderLayer(config, 0), setting, rank, x, compiled, position_embeddings=angles)
+
+
+def _launches(step: Step) -> int:
+    if IS_NULL:
+        return len(importlib.import_module("nullgpu").launches(step))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+
+def _ratio(figures: dict[str, Any], name: str, is_branch: bool) -> float | str:
+    if name not in figures:
+        return ""
+    base = figures["base"] if is_branch else 0
+    return round((figures[name] - base) / (figures["stock"] - base), 3)
+
+
+def counts(steps: dict[str, Step], is_branch: bool) -> dict[str, Any]:
+    """Ours over stock PEFT's with no dropout."""
+    steps = {name: steps[name] for name in ("base", "ours", "stock")}
+    for step in steps.values():
+        step()
+    meters = {"launches": _launches, "peak": peak_bytes, "bytes": bytes_moved}
+    figures = {field: {name: meter(step) for name, step in steps.items()} for field, meter in meters.items()}
+    return {field: _ratio(found, "ours", is_branch and field != "peak") for field, found in figures.items()}
+
+
+def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    on_gpu, ranks = (
+        options.device == "cuda",
+        options.ranks or ([8, 16, 64, 256] if options.device == "cuda" else [16, 64]),
+    )
+    settings = [name for name in SETTINGS if name != "fp32" or not on_gpu]
+    cases = [(branch, name, rank) for name in settings for rank in ranks]
+    cases += [(llama_layer, name, 16) for name in (settings if on_gpu else settings[:1])]
+    machine = "null GPU" if IS_NULL and on_gpu else torch.cuda.get_device_name() if on_gpu else "CPU"
+    for make, name, rank in cases:
+        if not re.search(options.only, f"{make.__name__} {name}"):
+            continue
+        # Compiling takes longer than timing, so only one rank is compiled.
+        compiled = options.rounds > 0 and rank == 16 and (on_gpu or make is branch)
+        steps, is_branch = make(SETTINGS[name], rank, options.device, compiled), make is branch
+        rounds = options.rounds if on_gpu or is_branch else min(options.rounds, 1)
+        times = interleaved(steps, options.device, rounds) if rounds else {}
+        row = {"case": make.__name__, "setting": name, "rank": rank, "machine": machine}
+        row["stock_us"] = round(times["stock"] - times["base"] * is_branch) if times else ""
+        row |= {f"time_{who}": _ratio(times, who, is_branch) for who in ("ours", "dropout", "compiled")}
+        yield row | (counts(steps, is_branch) if on_gpu else dict.fromkeys(("launches", "peak", "bytes"), ""))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", default="", metavar="REGEX", help='run the cases that match, as "branch autocast"')
+    parser.add_argument("--ranks", type=int, nargs="*")
+    parser.add_argument("--rounds", type=int, help="0 gives only the counts")
+    parser.add_argument("--csv", type=Path, help="append the results here")
+    options = parser.parse_args()
+    options.rounds = {"cpu": 3, "cuda": 21}[options.device] if options.rounds is None else options.rounds
+    torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs all alike, and adds noise
+    torch.backends.cuda.enable_cudnn_sdp(not IS_NULL)  # the null GPU has no plans for cuDNN's attention
+    for index, row in enumerate(rows(options)):
+        for cells in [row, row.values()][index > 0 :]:
+            print(*(f"{cell:<13}" for cell in cells), flush=True)
+        if options.csv:
+            with options.csv.open("a", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, list(row), lineterminator="\n")
+                if file.tell() == 0:
+                    writer.writeheader()
+                writer.writerow(row)
+
+
+if __name__ == "__main__":
+    main()
