@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastdrop.backends import native
 from fastdrop.backends.library import NARROW, Conv, Linear
-from fastdrop.kernels import conv, elementwise, launch, linear, norm, skip, tuning
+from fastdrop.kernels import conv, elementwise, gather, launch, linear, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 
@@ -28,7 +28,7 @@ Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-FAMILIES = ("elementwise", "norm", "linear", "conv", "skip")
+FAMILIES = ("elementwise", "norm", "linear", "conv", "gather")
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -37,7 +37,7 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
     batch, layout = (4096, {}) if kernels is linear else (16, {"memory_format": torch.channels_last})
     shapes = (batch, 1024, *pixels), (batch, other, *pixels), (other, 1024, *taps), (1024, other, *taps)
     wide, thin, before, after = (torch.empty(shape, dtype=dtype, **layout) for shape in shapes)
-    drop = Drop(0.1, activation, (2, 3) if kernels is skip else (), memory_order(wide), Backend.TRITON, 1)
+    drop = Drop(0.1, activation, (), memory_order(wide), Backend.TRITON, 1)
     head = drop, Linear() if kernels is linear else Conv((1, 1), (1, 1), (1, 1), 1), KEY
     saved, bias = wide if activation else None, wide.new_empty(1024)
     backward = partial(kernels.dropout_layer_backward, *head, (thin, wide, before))
@@ -48,13 +48,12 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
     }
     if kernels is linear and other <= NARROW:
         calls["dropout first, both"] = partial(backward, wide, before)
-    if kernels is not skip:
-        backward = partial(kernels.layer_dropout_backward, *head, (wide, saved, thin, after))
-        calls |= {
-            "dropout last": partial(kernels.layer_dropout, *head, (thin, after, bias, saved), wide, saved),
-            "dropout last, grad_x": partial(backward, thin, None, None),
-            "dropout last, grad_weight": partial(backward, None, after, bias),
-        }
+    backward = partial(kernels.layer_dropout_backward, *head, (wide, saved, thin, after))
+    calls |= {
+        "dropout last": partial(kernels.layer_dropout, *head, (thin, after, bias, saved), wide, saved),
+        "dropout last, grad_x": partial(backward, thin, None, None),
+        "dropout last, grad_weight": partial(backward, None, after, bias),
+    }
     return {f"{kernels.__name__.rpartition('.')[2]} {name} n={other}": call for name, call in calls.items()}
 
 
@@ -68,7 +67,10 @@ def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str |
             "norm": lambda: norm.add_norm(drop, KEY, (x, x, x[0], x[0]), 1e-5, (x, x, moments)),
             "norm backward": lambda: norm.add_norm_backward(drop, KEY, (x, x, moments, x[0]), (x, x, x[0], x[0])),
         }
-    kernels = {"linear": linear, "conv": conv, "skip": skip}[family]
+    if family == "gather":
+        gathered = partial(gather.gather, x, torch.empty(1024, dtype=torch.int32), x, 2.0, activation)
+        return {"gather": gathered, "gather backward": partial(gathered, x if activation else None)}
+    kernels = {"linear": linear, "conv": conv}[family]
     return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
 
@@ -105,9 +107,7 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
             "grad",
         )
         # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
-        elements = (
-            None if dropped in ("result", None) or not tile else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
-        )
+        elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
         row = _row(code, code.loop if in_loop else code.opcodes, elements, compiled.metadata.shared)
         rows.append({"function": name.removesuffix("_kernel"), "tile": "x".join(map(str, tile)), **row})
 

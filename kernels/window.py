@@ -1,11 +1,8 @@
 """Implicit-GEMM 2-D convolution kernels. `conv.py` launches them.
 
 An image is passed as (sizes, strides) = ((C, H, W), (N, C, H, W)), and `geometry` as (stride, padding, dilation) for
-each axis. DROPPED names the tensor that dropout applies to, or is None. That tensor is dense, so an element's offset in
-it gives its decision, whichever window reads it.
-
-A group is a run of M output pixels. With `count_ptr`, group g has its own weights and only its first count[g] input
-channels are computed. Without it there is one group.
+each axis. DROPPED names the tensor that dropout applies to. That tensor is dense, so an element's offset in it gives
+its decision, whichever window reads it. M counts the pixels of the result, or of the gradient.
 """
 
 import triton
@@ -73,7 +70,6 @@ def conv_kernel(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     result_ptr: tl.tensor,
-    count_ptr: tl.tensor,
     key_ptr: tl.tensor,
     M: tl.tensor,
     source: tl.tuple,
@@ -98,27 +94,19 @@ def conv_kernel(
 ) -> None:
     """The output from the input, or BACKWARD the input's gradient from the output's.
 
-    `weight_strides` are by (group, result channel, source channel, tap), and taps lie in row-major order.
+    `weight_strides` are by (result channel, source channel, tap), and taps lie in row-major order.
     """
     BLOCK_S: tl.constexpr = BLOCK_C if DROPPED == "source" else BLOCK_N
     BLOCK_R: tl.constexpr = BLOCK_N if DROPPED == "source" else BLOCK_C
     pid = tl.program_id(0).to(OFFSET)
-    tiles_r, tiles_m = tl.cdiv(result[0][0], BLOCK_R), tl.cdiv(M, BLOCK_M)
-    first_r, group = pid % tiles_r * BLOCK_R, pid // tiles_r // tiles_m
-    steps = tl.cdiv(source[0][0], BLOCK_S)
-    if count_ptr is not None:
-        count = tl.load(count_ptr + group)
-        if BACKWARD:
-            if first_r >= count:
-                return
-        else:
-            steps = tl.cdiv(count, BLOCK_S)
-    offs_m, offs_r = pid // tiles_r % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), first_r + tl.arange(0, BLOCK_R)
+    tiles_r, steps = tl.cdiv(result[0][0], BLOCK_R), tl.cdiv(source[0][0], BLOCK_S)
+    first_r = pid % tiles_r * BLOCK_R
+    offs_m, offs_r = pid // tiles_r * BLOCK_M + tl.arange(0, BLOCK_M), first_r + tl.arange(0, BLOCK_R)
     in_m, in_r = offs_m < M, offs_r < result[0][0]
-    n, h, w = _pixel(group * M + offs_m, result)
+    n, h, w = _pixel(offs_m, result)
     mask = (read_key(key_ptr, key_value), threshold, runs)
     dtype: tl.constexpr = weight_ptr.dtype.element_ty
-    weight_ptr += group * weight_strides[0] + offs_r[None, :] * weight_strides[1]
+    weight_ptr += offs_r[None, :] * weight_strides[0]
 
     acc = zero_sums(BLOCK_M, BLOCK_R, dtype)
     for step in range(steps * (TAPS_H * TAPS_W)):
@@ -131,7 +119,7 @@ def conv_kernel(
             DROPPED == "source", ACTIVATION, GROUPING, BLOCK_S,
         )  # fmt: skip
         offs_s = first_s + tl.arange(0, BLOCK_S)[:, None]
-        offs = offs_s * weight_strides[2] + tap * weight_strides[3]
+        offs = offs_s * weight_strides[1] + tap * weight_strides[2]
         acc = dot(a, tl.load(weight_ptr + offs, (offs_s < source[0][0]) & in_r[None, :], 0), acc, TF32)
 
     scale = unpack_scale(scale_bits, tl.float32)
@@ -155,7 +143,6 @@ def conv_weight_kernel(
     saved_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    count_ptr: tl.tensor,
     key_ptr: tl.tensor,
     M: tl.tensor,
     x: tl.tuple,
@@ -178,22 +165,19 @@ def conv_weight_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """out[group, part, K, tap, C] is the weight's gradient from one part of a group, and sums[part, K] the bias's."""
+    """out[part, K, tap, C] is the weight's gradient from one part of the pixels, and sums[part, K] the bias's."""
     BLOCK_X: tl.constexpr = BLOCK_N if DROPPED == "grad" else BLOCK_C
     BLOCK_G: tl.constexpr = BLOCK_C if DROPPED == "grad" else BLOCK_N
     TAPS: tl.constexpr = TAPS_H * TAPS_W
     C, K = x[0][0], grad[0][0]
     pid = tl.program_id(0).to(OFFSET)
-    tiles_x, tiles_g, parts = tl.cdiv(C, BLOCK_X), tl.cdiv(K, BLOCK_G), tl.cdiv(M, part_length)
+    tiles_x, tiles_g = tl.cdiv(C, BLOCK_X), tl.cdiv(K, BLOCK_G)
     tap, tile = pid % TAPS, pid // TAPS
-    first_x, first_g, piece = tile % tiles_x * BLOCK_X, tile // tiles_x % tiles_g * BLOCK_G, tile // tiles_x // tiles_g
-    group, first_m = piece // parts, piece % parts * part_length
-    if count_ptr is not None:  # noqa: SIM102 (the outer test is made at compile time)
-        if first_x >= tl.load(count_ptr + group):
-            return
+    first_x, first_g, part = tile % tiles_x * BLOCK_X, tile // tiles_x % tiles_g * BLOCK_G, tile // tiles_x // tiles_g
+    first_m = part * part_length
     mask = (read_key(key_ptr, key_value), threshold, runs)
     length = tl.minimum(part_length, M - first_m)
-    n, h, w = _pixel(group * M + first_m + tl.arange(0, BLOCK_M), grad)
+    n, h, w = _pixel(first_m + tl.arange(0, BLOCK_M), grad)
     step_n, step_h, step_w = _pixel(tl.cast(BLOCK_M, OFFSET), grad)
 
     acc = zero_sums(BLOCK_G, BLOCK_X, DTYPE)
@@ -221,7 +205,7 @@ def conv_weight_kernel(
 
     scale = unpack_scale(scale_bits, tl.float32)
     offs_g, offs_x = first_g + tl.arange(0, BLOCK_G), first_x + tl.arange(0, BLOCK_X)
-    offs = ((piece * K + offs_g[:, None]) * TAPS + tap) * C + offs_x[None, :]
+    offs = ((part * K + offs_g[:, None]) * TAPS + tap) * C + offs_x[None, :]
     tl.store(out_ptr + offs, acc * scale, (offs_g < K)[:, None] & (offs_x < C)[None, :])
     if sums_ptr is not None:
-        tl.store(sums_ptr + piece * K + offs_g, tl.sum(sums, 0) * scale, (offs_g < K) & (tap == 0) & (first_x == 0))
+        tl.store(sums_ptr + part * K + offs_g, tl.sum(sums, 0) * scale, (offs_g < K) & (tap == 0) & (first_x == 0))

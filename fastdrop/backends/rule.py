@@ -19,6 +19,7 @@ from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import named
 
 BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
+SKIPS_FROM = 128  # channels of a convolution on a CPU
 WIDEST_NORM = 8192  # a row must fit in registers
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
@@ -29,8 +30,7 @@ class Method(Enum):
 
     GEMM = "fastdrop.kernels.linear"
     CONV = "fastdrop.kernels.conv"
-    SKIP_ON_GPU = "fastdrop.kernels.skip"
-    SKIP_ON_CPU = "fastdrop.backends.skip"
+    SKIP = "fastdrop.backends.skip"
     BLOCKED = "fastdrop.backends.blocked"
 
     def kernels(self) -> Any:
@@ -113,34 +113,46 @@ def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: t
     """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
     pixels, channels = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.shape[1]
     outputs = weight.numel() // channels
-    if x.is_cuda:  # with less work, its twelve launches cost the host more than the GPU saves
-        aligned = dtype.itemsize == 2 and channels % 16 == 0 and weight.shape[0] % 16 == 0
-        large = pixels >= 4096 and outputs >= 2048 and x.numel() * outputs >= 2**38 and outputs <= 2 * pixels
-        plain = isinstance(layer, Linear) or (x.stride(1) == 1 and max(layer.stride) == 1)
-        return drop.p >= 0.5 and aligned and large and plain
+    if x.is_cuda:
+        # Worked out, not timed. Gathering an element of x or the weight costs as much as about 400 multiplies in each
+        # GEMM, of which twice that must be saved. With under 2**37 saved, Python takes longer than the GPU gains.
+        aligned = dtype.itemsize == 2 and channels % 16 == 0 and outputs % 16 == 0
+        saved = drop.p * pixels * outputs
+        return aligned and drop.p >= 0.3 and saved >= 800 * (pixels + outputs) and saved * channels >= 2**37
     if dtype.itemsize == 2:  # for most numbers of channels torch's GEMM is slow, and its convolution's gradient wrong
         return False
-    if isinstance(layer, Conv):  # sample by sample, torch's convolution loses much of its speed
-        return drop.p >= 0.5 and pixels // math.prod(layer.stride) >= 1024 and outputs >= 2048 and channels >= 256
+    if isinstance(layer, Conv):  # each sample pays for a dozen of oneDNN's calls, and for reordering its weights
+        large = pixels // math.prod(layer.stride) >= 1024 and outputs >= 8 * SKIPS_FROM and channels >= SKIPS_FROM
+        return drop.p >= 0.5 and large
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
+
+
+def _can_gather(drop: Drop, layer: Layer, key: Tensor | None, x: Tensor) -> bool:
+    """For one mask on all rows of a Linear. The CPU's kernel finds the kept features, so the host must know the key."""
+    is_known = (key is None or key.is_cpu) and not is_dynamo_compiling()
+    is_one = isinstance(layer, Linear) and len(drop.shared_dims) == x.dim() - 1
+    return is_known and is_one and why_not(Backend.NATIVE, torch.device("cpu")) is None
 
 
 def is_narrow(layer: Layer, weight: Tensor) -> bool:
     return isinstance(layer, Linear) and 0 < weight.shape[0] <= NARROW
 
 
-def before(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
+def before(
+    drop: Drop, layer: Layer, key: Tensor | None, x: Tensor, weight: Tensor, dtype: torch.dtype
+) -> Method | None:
     """For a dropout on the input of a layer that runs in `dtype`. None is an elementwise pass beside torch's layer."""
     skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
     if x.is_cpu and drop.backend is Backend.NATIVE:
         if skippable and x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
-            return Method.SKIP_ON_CPU
+            return Method.SKIP
         blocks = is_narrow(layer, weight) and not drop.shared_dims and x.numel() >= BLOCKED_FROM and x.is_contiguous()
         return Method.BLOCKED if blocks else None
     if not _has_kernels(layer, x, weight, dtype):
         return None
+    skippable = skippable and _can_gather(drop, layer, key, x)
     if skippable and (forced() is Backend.TRITON or _skipping_pays(drop, layer, x, weight, dtype)):
-        return Method.SKIP_ON_GPU
+        return Method.SKIP
     if isinstance(layer, Linear) and not x.is_contiguous():
         return None
     wider = x.dtype if x.dtype.itemsize > 2 else dtype

@@ -19,6 +19,7 @@ from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
 from fastdrop.runtime.node import bind
 from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
 from fastdrop.runtime.plans import Plan, run
+from fastdrop.runtime.program import Key
 from fastdrop.runtime.recorder import conform, contiguous, dense, empty
 
 
@@ -36,9 +37,16 @@ class DropoutLayer(Op):
     def is_recordable(self, device: torch.device) -> bool:
         return super().is_recordable(device) and self.method in (None, Method.GEMM)
 
+    def takes_host_key(self) -> bool:
+        return self.method is Method.SKIP
+
+    def _method_for(self, key: Key) -> Method | None:
+        """Skipping gives way to the elementwise pass if the key is on a GPU. Both keep the same tensors."""
+        return None if self.method is Method.SKIP and isinstance(key, Tensor) and key.is_cuda else self.method
+
     def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand) -> list[Tensor]:
         drop, layer, shape = self.drop, self.layer, self.layer.output_shape(x, weight)
-        if self.method is None:
+        if (method := self._method_for(key)) is None:
             dropped = elementwise.forward(drop, key, x, weight.dtype)
             out = conform(layer.forward(dropped, weight, bias), shape, self.orders[0], weight.dtype)
             if self.keep is Keep.DROPPED:
@@ -46,9 +54,7 @@ class DropoutLayer(Op):
         else:
             out = empty(x, shape, weight.dtype, self.orders[0])
             if drop.backend is not Backend.SHAPES:
-                self.method.kernels().dropout_layer(
-                    drop, layer, key, dense(x, drop.order), weight, contiguous(bias), out
-                )
+                method.kernels().dropout_layer(drop, layer, key, dense(x, drop.order), weight, contiguous(bias), out)
         return [out, *snapshot(drop, self.keep, x)]
 
     def kept(self) -> Dims:
@@ -58,7 +64,7 @@ class DropoutLayer(Op):
     def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any) -> Grads:
         grad, (for_x, for_weight, for_bias) = grads[0], self.needs
         grad_x = grad_weight = None
-        if self.method is not None and self.drop.backend is not Backend.REFERENCE and (for_x or for_weight):
+        if self._method_for(key) is not None and self.drop.backend is not Backend.REFERENCE and (for_x or for_weight):
             grad_x, grad_weight = self._by_kernels(key, grad, x, weight)
         elif for_x or for_weight:
             grad_x, grad_weight = self._by_library(key, grads, x, weight)
@@ -123,7 +129,7 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     drop, needs = drop.over(memory_order(x), backend), needs_of(x, weight, bias)
     if not rule.converts(x.dtype, dtype) or (bias is not None and bias.shape != weight.shape[:1]):
         return _beside_torch(key, x, layer, drop, casts)
-    method, narrow = rule.before(drop, layer, x, weight, dtype), rule.is_narrow(layer, weight)
+    method, narrow = rule.before(drop, layer, key, x, weight, dtype), rule.is_narrow(layer, weight)
     keeps_input = stock_keeps_input(drop, x)
     # One node saves the host's time on a narrow layer, and after GELU or SiLU it keeps one tensor instead of two.
     pays = narrow or (keeps_input and needs[0] and needs[1])

@@ -86,7 +86,7 @@ class Node:
         self.results: Any = self.forward.in_python() if self.forward else self.op.forward
         self.run_backward = self.backward and self.backward.in_python()
         self.kept_forms = [layout and (*layout, self.device) for layout in self.kept_layouts]
-        self.gpu = self.device.index if self.forward else None
+        self.gpu = self.device.index if self.forward or self.op.takes_host_key() else None
         return self._apply_in_place if self.in_place else self._apply
 
     @cached_property
@@ -98,10 +98,12 @@ class Node:
 
     def gradients(self, key: Key, grads: Any, kept: Any) -> Grads:
         # Not if backward is itself differentiated or traced, or if a hook has laid a kept tensor out anew.
-        if not is_dynamo_compiling() and self.run_backward and is_plain_backward() and form(grads[0]):
+        if not is_dynamo_compiling() and is_plain_backward() and form(grads[0]):
             is_alone = len(grads) == 1 or all(grad is None for grad in grads[1:])
-            if is_alone and [*map(form, kept)] == self.kept_forms:
+            if is_alone and self.run_backward and [*map(form, kept)] == self.kept_forms:
                 return self.run_backward(key, grads[0], *kept)
+            if is_alone and not self.forward and type(key) is int and all(t is None or form(t) for t in kept):
+                return self.op.backward(key, grads, *kept)  # type: ignore[arg-type]
         key = key if isinstance(key, Tensor) else torch.full((1,), key, device=self.device)
         return (traced.passes_of(self.op) if is_dynamo_compiling() else self.general).gradients(key, grads, kept)
 

@@ -12,12 +12,13 @@ Method = rule.Method
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def method(device, dtype, x, weight, shared_dims=(), p=0.5, before=True, activation=None):
+def method(device, dtype, x, weight, shared_dims=(), p=0.5, before=True, activation=None, keyed=False):
     with FakeTensorMode():
         x, weight = torch.empty(x, device=device, dtype=dtype), torch.empty(weight, device=device, dtype=dtype)
         layer = Linear() if weight.dim() == 2 else Conv((1, 1), (1, 1), (1, 1), 1)
         drop = Drop(p, activation, shared_dims, tuple(range(x.dim())), Backend.NATIVE)
-        return (rule.before if before else rule.after)(drop, layer, x, weight, dtype)
+        key = x.new_empty(1, dtype=torch.int64) if keyed else None
+        return rule.before(drop, layer, key, x, weight, dtype) if before else rule.after(drop, layer, x, weight, dtype)
 
 
 @pytest.fixture(autouse=True)
@@ -39,17 +40,24 @@ def _ampere_or_newer(monkeypatch):
         (("cuda", BF16, (8192, 64), (4096, 64), (), 0.5, False, "gelu"), None),
         (("cuda", BF16, (8192, 4096), (4096, 4096), (), 0.5, False), None),
         (("cuda", BF16, (128, 256, 32, 32), (16, 256, 3, 3)), None),
-        (("cuda", BF16, (16384, 4096), (4096, 4096), (0,)), Method.SKIP_ON_GPU),
+        (("cuda", BF16, (16384, 4096), (4096, 4096), (0,)), Method.SKIP),
         (("cuda", BF16, (16384, 4096), (4096, 4096), (0,), 0.1), None),
+        (("cuda", BF16, (16384, 4096), (4096, 4096), (0,), 0.5, True, None, True), None),
+        (("cuda", BF16, (8, 2048, 4096), (4096, 4096), (0, 1)), Method.SKIP),
+        (("cuda", BF16, (2, 16384, 4096), (4096, 4096), (1,)), None),
+        (("cuda", BF16, (2**18, 4096), (1024, 4096), (0,)), None),
+        (("cuda", BF16, (16, 512, 64, 64), (512, 512, 3, 3), (2, 3)), None),
         (("cuda", BF16, (2048, 4096), (4096, 4096), (0,)), None),
         (("cuda", BF16, (128, 128, 4096), (4096, 4096), (1,)), None),
         (("cpu", FP32, (1024, 4096), (16, 4096)), Method.BLOCKED),
         (("cpu", FP32, (64, 4096), (16, 4096)), None),
         (("cpu", FP32, (1024, 4096), (128, 4096)), None),
-        (("cpu", FP32, (512, 2048), (2048, 2048), (0,)), Method.SKIP_ON_CPU),
+        (("cpu", FP32, (512, 2048), (2048, 2048), (0,)), Method.SKIP),
         (("cpu", FP32, (512, 2048), (2048, 2048), (0,), 0.1), None),
         (("cpu", FP32, (512, 2048), (2048, 2048), (1,)), None),
-        (("cpu", FP32, (8, 256, 32, 32), (256, 256, 3, 3), (2, 3)), Method.SKIP_ON_CPU),
+        (("cpu", FP32, (8, 256, 32, 32), (256, 256, 3, 3), (2, 3)), Method.SKIP),
+        (("cpu", FP32, (6, 128, 40, 40), (128, 128, 3, 3), (2, 3)), Method.SKIP),
+        (("cpu", FP32, (6, 64, 40, 40), (128, 64, 3, 3), (2, 3)), None),
         (("cpu", BF16, (8, 256, 32, 32), (256, 256, 3, 3), (2, 3)), None),
         (("cpu", FP32, (8, 256, 16, 16), (256, 256, 3, 3), (2, 3)), None),
     ],

@@ -1,75 +1,131 @@
-"""Products that leave dropped channels out, on the CPU and in Triton."""
+"""Layers that leave dropped channels out, with torch's indexing and with the Triton gather."""
 
+from functools import partial
+
+import oracle
 import pytest
 import torch
 from oracle import check, images, operands
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop import functional
 from fastdrop.backends import rule, skip
-from fastdrop.backends.library import Conv
-from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.kernels import launch
+from fastdrop.ops.dropout_layer import DropoutLayer
 from fastdrop.runtime.op import parse
 from fastdrop.runtime.traced import _backward
 
 
+def next_key(device, new_key=fastdrop.new_key):
+    """The key that the next call will draw."""
+    with torch.random.fork_rng():
+        return new_key(device)
+
+
 @pytest.fixture
-def skipping(skipping_kernels, monkeypatch, launches):
-    """A device on which every call that can skip does, and a check afterwards that one did."""
-    compactions, groups = [], skip._groups
+def groups(monkeypatch):
+    """Makes every call skip that can, and lists the keys of those that do."""
+    keys, original, call = [], skip._groups, oracle.call
     monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
-    monkeypatch.setattr(skip, "_groups", lambda *arguments: compactions.append(1) or groups(*arguments))
+    monkeypatch.setattr(skip, "_groups", lambda *arguments: keys.append(arguments[2]) or original(*arguments))
     # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    # The host does not know a key that is given on a GPU, so `check` leaves the op to draw the same one.
+    monkeypatch.setattr(fastdrop, "new_key", next_key)
+    monkeypatch.setattr(oracle, "call", lambda op, tensors, key, **options: call(op, tensors, **options))
+    return keys
+
+
+@pytest.fixture
+def skipping(skipping_kernels, groups):
     yield skipping_kernels.device
-    assert compactions or any(name == "index_kernel" for name, _, _ in launches)
+    assert groups
 
 
-@pytest.mark.parametrize("shared_dims", [(0,), (1,), (0, 1)], ids=str)
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.torch_version
-def test_linear(skipping, shared_dims, activation, dtype):
-    tensors = operands("dropout_linear", skipping, dtype, width=37)
+def test_linear(skipping, activation, dtype):
+    check("dropout_linear", operands("dropout_linear", skipping, dtype, width=37), 0.5, (0, 1), activation=activation)
+
+
+@pytest.mark.parametrize("shared_dims", [(0,), (1,)], ids=str)
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_mask_for_each_group_of_rows(groups, shared_dims, activation, bias):
+    tensors = {name: t for name, t in operands("dropout_linear", width=37).items() if bias or name != "bias"}
     check("dropout_linear", tensors, 0.5, shared_dims, activation=activation)
+    assert groups
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}], ids=str)
-def test_convolution(skipping, channels_last, activation, geometry):
-    tensors = images(skipping, torch.float32, (3, 20, 6, 7), 10, (3, 2), channels_last)
+def test_convolution(groups, channels_last, activation, geometry):
+    tensors = images("cpu", torch.float32, (3, 20, 6, 7), 10, (3, 2), channels_last)
     out = check("dropout_conv", tensors, 0.5, (2, 3), activation=activation, **geometry)["out"]
-    assert out.is_contiguous() != channels_last
+    assert groups and out.is_contiguous() != channels_last
 
 
-def test_every_tile_with_more_channels_than_one_block(skipping, each_tile):
-    tensors = operands("dropout_linear", skipping, torch.float16, width=1100, outputs=70, rows=(2, 3))
-    check("dropout_linear", tensors, 0.6, (1,))
+@pytest.mark.parametrize("wanted", ["x", "weight"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_one_gradient_with_a_transposed_weight(skipping, monkeypatch, wanted, activation):
+    monkeypatch.setattr(launch, "NARROW_OFFSETS", 0)
+    tensors = operands("dropout_linear", skipping, width=300, outputs=35, rows=(40,))
+    tensors["weight"] = tensors["weight"].t().contiguous().t()
+    tensors = {name: tensor.detach().requires_grad_(name == wanted) for name, tensor in tensors.items()}
+    check("dropout_linear", tensors, 0.4, (0,), activation=activation)
 
 
-def test_a_long_group(skipping):
-    check("dropout_linear", operands("dropout_linear", skipping, rows=(2, 600)), 0.5, (1,))
+@pytest.mark.parametrize("p", [1e-9, 1])
+def test_a_linear_that_keeps_none_or_all(skipping, p):
+    check("dropout_linear", operands("dropout_linear", skipping), p, (0, 1))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoint(skipping, reentrant):
+    def gradients(wrap):
+        torch.manual_seed(1)
+        tensors = list(operands("dropout_linear", skipping).values())
+        wrap(
+            lambda x, *rest: functional.dropout_linear(x * 2, *rest, shared_dims=(0, 1)), *tensors
+        ).square().sum().backward()
+        return [tensor.grad for tensor in tensors]
+
+    plain = gradients(lambda function, *tensors: function(*tensors))
+    assert all(map(torch.equal, plain, gradients(partial(checkpoint, use_reentrant=reentrant))))
+
+
+@pytest.mark.parametrize("passes", [(False, False), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_either_pass_may_give_way_to_the_elementwise_one(groups, monkeypatch, passes, activation):
+    """As it does where the key is on a GPU: in a CUDA graph's capture, or under a dispatch mode."""
+    skips = iter(passes)
+    monkeypatch.setattr(DropoutLayer, "_method_for", lambda op, key: op.method if next(skips) else None)
+    check("dropout_linear", operands("dropout_linear"), 0.5, (0, 1), activation=activation)
+    assert len(groups) == sum(passes)
 
 
 def test_compute_dtype(skipping):
     tensors = operands("dropout_linear", skipping, torch.float16)
     tensors["x"] = tensors["x"].detach().float().requires_grad_()
-    check("dropout_linear", tensors, 0.5, (0,), compute_dtype=torch.float16)
+    check("dropout_linear", tensors, 0.5, (0, 1), compute_dtype=torch.float16)
 
 
 @pytest.mark.parametrize("p", [1e-9, 0.5, 1])
-def test_samples_that_keep_none_or_all(skipping, p):
+def test_samples_that_keep_none_or_all(groups, p):
     """At p = 0.5, 24 samples of two channels hold every case."""
-    check("dropout_conv", images(skipping, torch.float32, (24, 2, 5), 3, (3,)), p, (2,), activation="gelu")
+    check("dropout_conv", images("cpu", torch.float32, (24, 2, 5), 3, (3,)), p, (2,), activation="gelu")
+    assert groups
 
 
 def test_a_dropped_channel_is_never_read(skipping):
-    tensors, key = images(skipping, torch.float32, (2, 9, 4, 4), 5, (3, 3)), fastdrop.new_key(skipping)
+    tensors, key = operands("dropout_linear", skipping), next_key(skipping)
     with torch.no_grad():
-        tensors["x"][~fastdrop.keep_mask(tensors["x"], 0.5, key, (2, 3))] = torch.nan
-    out = functional.dropout_conv(**tensors, key=key, shared_dims=(2, 3), activation="gelu")
+        tensors["x"][~fastdrop.keep_mask(tensors["x"], 0.5, key, (0, 1))] = torch.nan
+    out = functional.dropout_linear(**tensors, shared_dims=(0, 1), activation="gelu")
     assert all(t.isfinite().all() for t in (out, *torch.autograd.grad(out.sum(), list(tensors.values()))))
 
 
@@ -82,15 +138,5 @@ def test_the_cpu_does_only_the_kept_arithmetic(monkeypatch):
     tensors, key = operands("dropout_linear", width=100, rows=(8,)), fastdrop.new_key("cpu")
     with FlopCounterMode(display=False) as counter:
         functional.dropout_linear(**tensors, key=key, shared_dims=(0,)).sum().backward()
-    assert counter.get_total_flops() == 3 * 2 * 16 * fastdrop.keep_mask(tensors["x"], 0.5, key, (0,)).sum()
-
-
-@pytest.mark.parametrize("channels_last", [True, False])
-def test_a_large_cpu_convolution_skips_by_default(channels_last):
-    tensors = images("cpu", torch.float32, (2, 256, 32, 32), 256, (3, 3), channels_last)
-    drop = Drop(0.5, None, (2, 3), (), Backend.NATIVE)
-    assert (
-        rule.before(drop, Conv((1, 1), (1, 1), (1, 1), 1), tensors["x"], tensors["weight"], torch.float32)
-        is rule.Method.SKIP_ON_CPU
-    )
-    check("dropout_conv", tensors, 0.5, (2, 3), padding=1)
+    kept = fastdrop.keep_mask(tensors["x"], 0.5, key, (0,))[0].sum().item()
+    assert kept <= counter.get_total_flops() / (3 * 2 * 16 * 8) < kept + skip.CPU_MULTIPLE

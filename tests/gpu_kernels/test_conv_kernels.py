@@ -55,7 +55,7 @@ def test_geometry_and_shared_masks(triton_target, op, channels_last, geometry, s
 @ops
 def test_one_dimension_with_a_split_sum(triton_target, launches, op):
     check(op, images(triton_target.device, torch.float32, (2, 4, 134), 6, (3,)), stride=2, padding=1)
-    assert launches[-1][2]["out_ptr"].shape[1] > 1
+    assert launches[-1][2]["out_ptr"].shape[0] > 1
 
 
 @layouts

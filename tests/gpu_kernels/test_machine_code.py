@@ -47,10 +47,10 @@ def test_cuda_kernels_are_built_and_lean():
     [
         ("linear", "bfloat16", "16 64 1024"),
         ("linear", "float16", "32"),
-        ("conv skip", "bfloat16", "64"),
-        ("conv skip", "float16", "1024"),
+        ("conv", "bfloat16", "64"),
+        ("conv", "float16", "1024"),
     ],
-    ["linear", "conv", "skip"],
+    ["linear", "conv"],
     ["bfloat16", "float16"],
     ["16 32 64 1024"],
 )
@@ -79,7 +79,7 @@ def test_only_tf32_puts_fp32_on_tensor_cores(dtype, options):
     ("arch", "options"),
     [
         (86, "--others 64 1024 --activation relu"),  # the least memory, and a saved tensor beside the operand
-        pytest.param(80, "--others 1024 --families skip", marks=pytest.mark.torch_version),
+        pytest.param(80, "--others 1024 --families conv", marks=pytest.mark.torch_version),
         (100, "--others 1024 --families linear --activation relu"),
     ],
     [80, 86, 90, 100],
