@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastdrop.backends import native
 from fastdrop.backends.library import NARROW, Conv, Linear
-from fastdrop.kernels import conv, elementwise, gather, launch, linear, norm, tuning
+from fastdrop.kernels import bias, conv, elementwise, gather, launch, linear, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 
@@ -28,7 +28,7 @@ Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-FAMILIES = ("elementwise", "norm", "linear", "conv", "gather")
+FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "gather")
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -39,7 +39,7 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
     wide, thin, before, after = (torch.empty(shape, dtype=dtype, **layout) for shape in shapes)
     drop = Drop(0.1, activation, (), memory_order(wide), Backend.TRITON, 1)
     head = drop, Linear() if kernels is linear else Conv((1, 1), (1, 1), (1, 1), 1), KEY
-    saved, bias = wide if activation else None, wide.new_empty(1024)
+    saved, vector = wide if activation else None, wide.new_empty(1024)
     backward = partial(kernels.dropout_layer_backward, *head, (thin, wide, before))
     calls = {
         "dropout first": partial(kernels.dropout_layer, *head, wide, before, None, thin),
@@ -50,9 +50,9 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
         calls["dropout first, both"] = partial(backward, wide, before)
     backward = partial(kernels.layer_dropout_backward, *head, (wide, saved, thin, after))
     calls |= {
-        "dropout last": partial(kernels.layer_dropout, *head, (thin, after, bias, saved), wide, saved),
+        "dropout last": partial(kernels.layer_dropout, *head, (thin, after, vector, saved), wide, saved),
         "dropout last, grad_x": partial(backward, thin, None, None),
-        "dropout last, grad_weight": partial(backward, None, after, bias),
+        "dropout last, grad_weight": partial(backward, None, after, vector),
     }
     return {f"{kernels.__name__.rpartition('.')[2]} {name} n={other}": call for name, call in calls.items()}
 
@@ -62,6 +62,12 @@ def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str |
     drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
     if family == "elementwise":
         return {family: lambda: elementwise.elementwise(drop, KEY, native.Operands(x, out=x))}
+    if family == "bias":
+        operands = (x, x, x[0]) if activation else (x, None, None)
+        return {
+            f"bias backward, {name}": partial(bias.backward, drop._replace(bias_dim=dim), KEY, operands, x, x[0])
+            for name, dim in (("columns", 1), ("planes", 0))
+        }
     if family == "norm":
         return {
             "norm": lambda: norm.add_norm(drop, KEY, (x, x, x[0], x[0]), 1e-5, (x, x, moments)),
@@ -101,7 +107,7 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
             (code,) = sass.read(Path(file.name), arch).values()
         tile = [value for name, value in named.items() if name.startswith("BLOCK")]
         name, dropped = function.__name__, named.get("DROPPED", "")
-        in_loop = name in ("masked_input_kernel", "both_gradients_kernel", "norm_backward_kernel") or dropped in (
+        in_loop = name.startswith(("masked_input", "both_gradients", "norm_backward", "bias_backward")) or dropped in (
             "source",
             "x",
             "grad",

@@ -61,6 +61,25 @@ def backward(
     return grad_x
 
 
+def backward_with_sum(
+    drop: Drop, key: Tensor, grad: Tensor, dtype: torch.dtype, *, x: Tensor | None, bias: Tensor | None, reuses: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and the bias from one pass, in Triton whatever the backend."""
+    grad = dense(grad, drop.order)
+    grad_x = empty(grad, grad.shape, dtype, drop.order, grad if reuses else None)
+    grad_bias = empty(grad, (grad.shape[drop.bias_dim],), dtype)
+    if drop.backend is not Backend.SHAPES:
+        operands = grad, dense(x, drop.order), contiguous(bias, dtype)
+        triton.kernels("bias").backward(drop, key, operands, grad_x, grad_bias)
+    return grad_x, grad_bias
+
+
+def add_bias_(drop: Drop, key: Tensor, x: Tensor, bias: Tensor) -> None:
+    """A pass that drops nothing, for a dense temporary. Torch's own broadcast is not vectorised on a GPU."""
+    if drop.backend is not Backend.SHAPES:
+        launch(drop._replace(p=0.0, activation=None, shared_dims=()), key, Operands(x, contiguous(bias), out=x))
+
+
 def both(drop: Drop, key: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """x's gradient and forward's output, from one pass. The output overwrites `grad`, a dense temporary."""
     if drop.backend in (Backend.REFERENCE, Backend.SHAPES):

@@ -72,13 +72,6 @@ class Linear(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return call(_LINEAR, x, weight, bias)
 
-    def forward_into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        """For a batch of one."""
-        if bias is None:
-            torch.mm(x[0], weight.t(), out=out[0])
-        else:
-            torch.addmm(bias, x[0], weight.t(), out=out[0])
-
     def grad_input(self, grad: Tensor, weight: Tensor, shape: Sequence[int], order: Dims) -> Tensor:
         if order == (1, 0):  # asking the GEMM for that layout saves a copy
             return conform(call(_MM, weight.t(), grad.t()), shape[::-1], (0, 1), weight.dtype).t()
@@ -133,9 +126,6 @@ class Conv(NamedTuple):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return call(_CONVOLUTIONS[len(self.stride) - 1], x, weight, bias, *self)
-
-    def forward_into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        out.copy_(self.forward(x, weight, bias))
 
     def grad_input(self, grad: Tensor, weight: Tensor, shape: Sequence[int], order: Dims) -> Tensor:
         unread = empty(weight, shape, weight.dtype, order)  # torch takes only the layout from it

@@ -3,6 +3,7 @@
 import importlib
 import math
 import warnings
+from collections.abc import Sequence
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -14,11 +15,12 @@ from torch.compiler import is_dynamo_compiling
 from fastdrop.backends import native, triton
 from fastdrop.backends.library import NARROW, Conv, Layer, Linear
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Backend, Drop
+from fastdrop.runtime.drop import DTYPES, Backend, Drop, inner_size
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import named
 
 BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
+BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 SKIPS_FROM = 128  # channels of a convolution on a CPU
 WIDEST_NORM = 8192  # a row must fit in registers
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
@@ -167,11 +169,26 @@ def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtyp
     return _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
 
 
-def adds_bias(layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
+def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether backward's pass over a tensor of this shape also sums the bias's gradient, and saves reading it again."""
+    if not _triton_serves(like) or dtype is torch.float64:
+        return False
+    inner, fewest = inner_size(shape, drop), 1 if forced() is Backend.TRITON else BIAS_FROM
+    return math.prod(shape) >= fewest and (shape[drop.bias_dim] if inner == 1 else inner) % 8 == 0
+
+
+def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
     """Whether the elementwise pass takes the bias: where torch would spend a pass on it, and round no less often."""
     if isinstance(layer, Conv):
-        return x.is_cuda and layer.groups == 1
+        return (x.is_cuda or drop.backend is Backend.TRITON) and layer.groups == 1
     return x.is_cpu and dtype.itemsize > 2 and x.numel() >= 2**16
+
+
+def adds_bias_alone(layer: Layer, x: Tensor, weight: Tensor) -> bool:
+    """Whether a pass of ours adds the bias of a layer that no dropout follows. A compiler has as good a one."""
+    if not x.is_cuda or not isinstance(layer, Conv) or layer.groups != 1 or is_dynamo_compiling():
+        return False
+    return math.prod(layer.output_shape(x, weight)) >= BIAS_FROM
 
 
 def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dropout_first: bool) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import elementwise, reference, triton
-from fastdrop.backends.library import Layer, rows
+from fastdrop.backends.library import Layer, Linear, rows
 from fastdrop.runtime.drop import Backend, Drop, memory_order, scale
 from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.program import Key
@@ -110,10 +110,28 @@ def _groups(drop: Drop, layer: Layer, key: Key, *tensors: Tensor) -> Iterator[tu
     return zip(movers, *(tensor.split(1) for tensor in grouped), strict=True)
 
 
+def _linear(p: float, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
+    terms = x.shape[1]
+    if x.is_cpu and x.dtype is torch.float32 and p > 0.5:
+        # MKL sums about 192 terms at a time, zeros included. Chains with over twice its kept terms round too much.
+        terms = max(16, int(2 * 192 * (1 - p)) // 16 * 16)
+    first, *rest = zip(x.split(terms, 1), weight.t().split(terms), strict=True)
+    if bias is None:
+        torch.mm(*first, out=out)
+    else:
+        torch.addmm(bias, *first, out=out)
+    for pair in rest:
+        out.addmm_(*pair)
+
+
 def dropout_layer(drop: Drop, layer: Layer, key: Key, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
     for mover, part, result in _groups(drop, layer, key, x, out):
         packed = mover.pack(part, layer.channel_dim(part), weight.dtype, drop)
-        layer.forward_into(result, packed, mover.pack(weight, 1, weight.dtype), bias)
+        weights = mover.pack(weight, 1, weight.dtype)
+        if isinstance(layer, Linear):
+            _linear(drop.p, packed[0], weights, bias, result[0])
+        else:
+            result.copy_(layer.forward(packed, weights, bias))
 
 
 def dropout_layer_backward(
@@ -121,6 +139,7 @@ def dropout_layer_backward(
 ) -> None:
     grad, x, weight = operands
     x = grad_x if x is None else x  # whose values then do not count
+    assert x is not None
     order = None if grad_weight is None else memory_order(grad_weight)
     groups = _groups(drop, layer, key, x, grad, x if grad_x is None else grad_x)
     for index, (mover, part, incoming, result) in enumerate(groups):

@@ -29,6 +29,7 @@ class Dropout(Op):
     source: torch.dtype
     target: torch.dtype
     keep: Keep = Keep.NOTHING
+    sums: bool = False  # whether backward's pass also sums the bias's gradient
 
     residual: ClassVar[int | None] = 1
 
@@ -44,10 +45,14 @@ class Dropout(Op):
 
     def backward(self, key: Tensor, grads: Sequence[Any], x: Operand = None, bias: Operand = None) -> Grads:
         grad, (for_x, for_residual, for_bias) = grads[0], (*self.needs, False, False)[:3]
-        grad_x = None
-        if for_x or for_bias:
-            grad_x = elementwise.backward(self.drop, key, grad, self.source, x=x, bias=bias, reuses=not for_residual)
-        grad_bias = sum_to_dim(grad_x, self.drop.bias_dim) if grad_x is not None and for_bias else None
+        drop, grad_x, grad_bias, reuses = self.drop, None, None, not for_residual
+        if self.sums and drop.backend is not Backend.REFERENCE:
+            grad_x, grad_bias = elementwise.backward_with_sum(
+                drop, key, grad, self.source, x=x, bias=bias, reuses=reuses
+            )
+        elif for_x or for_bias:
+            grad_x = elementwise.backward(drop, key, grad, self.source, x=x, bias=bias, reuses=reuses)
+            grad_bias = sum_to_dim(grad_x, drop.bias_dim) if for_bias else None
         return (grad_x if for_x else None, grad if for_residual else None, grad_bias)[: len(self.needs)]
 
 
@@ -97,10 +102,11 @@ def plan_checked(key: Operand, x: Tensor, *rest: Any) -> Plan:
     if not rule.converts(source, target):
         return lambda key, x, *others: run(plan_checked, (key, x.to(target), *others), (drop, True))
     needs = needs_of(x, *others)
+    sums = any(needs[2:]) and rule.sums_bias(drop, x, x.shape, source)
     if drop.activation is None or not (needs[0] or any(needs[2:])):
-        return bind(Dropout(drop, needs, source, target), x, *others)
+        return bind(Dropout(drop, needs, source, target, Keep.NOTHING, sums), x, *others)
     if is_own or stock_keeps_input(drop, x):
-        return bind(Dropout(drop, needs, source, target, Keep.INPUT), x, *others)
+        return bind(Dropout(drop, needs, source, target, Keep.INPUT, sums), x, *others)
     return deciding_late(
         lambda x: Keep.LAZY if can_share(x) else Keep.COPY, lambda keep: Dropout(drop, needs, source, target, keep)
     )

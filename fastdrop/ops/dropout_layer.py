@@ -33,6 +33,7 @@ class DropoutLayer(Op):
     keep: Keep
     source: torch.dtype
     orders: tuple[Dims, Dims]  # of the output and the weight
+    adds_bias: bool = False  # in a pass of its own, in place of torch's
 
     def is_recordable(self, device: torch.device) -> bool:
         return super().is_recordable(device) and self.method in (None, Method.GEMM)
@@ -48,7 +49,10 @@ class DropoutLayer(Op):
         drop, layer, shape = self.drop, self.layer, self.layer.output_shape(x, weight)
         if (method := self._method_for(key)) is None:
             dropped = elementwise.forward(drop, key, x, weight.dtype)
-            out = conform(layer.forward(dropped, weight, bias), shape, self.orders[0], weight.dtype)
+            out = layer.forward(dropped, weight, None if self.adds_bias else bias)
+            out = conform(out, shape, self.orders[0], weight.dtype)
+            if self.adds_bias and bias is not None:
+                elementwise.add_bias_(drop._replace(order=self.orders[0], bias_dim=1), key, out, bias)
             if self.keep is Keep.DROPPED:
                 return [out, dropped]
         else:
@@ -133,8 +137,11 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     keeps_input = stock_keeps_input(drop, x)
     # One node saves the host's time on a narrow layer, and after GELU or SiLU it keeps one tensor instead of two.
     pays = narrow or (keeps_input and needs[0] and needs[1])
+    adds_bias = method is None and bias is not None and rule.adds_bias_alone(layer, x, weight)
+    # This keeps what torch's layer would. After an activation, only with no cast: that might round a slope to zero.
+    as_torch = adds_bias and needs[1] and (drop.activation is None or (drop.activation == "relu" and x.dtype is dtype))
     # It casts the weight at each call, where autocast would cast it once for all of them.
-    if method is None and (not pays or (casts.is_cached and 4 * weight.numel() > x.numel())):
+    if method is None and (not (pays or as_torch) or (casts.is_cached and 4 * weight.numel() > x.numel())):
         return _beside_torch(key, x, layer, drop, casts)
 
     source, reads_x = x.dtype, needs[1] or (needs[0] and drop.activation is not None) or isinstance(layer, Conv)
@@ -152,8 +159,9 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
         return Keep.DROPPED if may_keep_dropped and not private.has_saved_tensor_hooks() else Keep.COPY
 
     fixed = Keep.NOTHING if not (reads_x and any(needs)) else Keep.INPUT if keeps_input else None
+    fixed = Keep.DROPPED if as_torch else fixed
     node = deciding_late(
         choose if fixed is None else lambda x: fixed,
-        lambda keep: DropoutLayer(drop, needs, layer, method, keep, source, orders),
+        lambda keep: DropoutLayer(drop, needs, layer, method, keep, source, orders, adds_bias),
     )
     return with_cast_parameters(node, casts.for_kernels)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import oracle
 import pytest
 import torch
 from oracle import check, images, operands
@@ -18,23 +17,14 @@ from fastdrop.runtime.op import parse
 from fastdrop.runtime.traced import _backward
 
 
-def next_key(device, new_key=fastdrop.new_key):
-    """The key that the next call will draw."""
-    with torch.random.fork_rng():
-        return new_key(device)
-
-
 @pytest.fixture
-def groups(monkeypatch):
+def groups(monkeypatch, drawn_keys):
     """Makes every call skip that can, and lists the keys of those that do."""
-    keys, original, call = [], skip._groups, oracle.call
+    keys, original = [], skip._groups
     monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
     monkeypatch.setattr(skip, "_groups", lambda *arguments: keys.append(arguments[2]) or original(*arguments))
     # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    # The host does not know a key that is given on a GPU, so `check` leaves the op to draw the same one.
-    monkeypatch.setattr(fastdrop, "new_key", next_key)
-    monkeypatch.setattr(oracle, "call", lambda op, tensors, key, **options: call(op, tensors, **options))
     return keys
 
 
@@ -122,7 +112,7 @@ def test_samples_that_keep_none_or_all(groups, p):
 
 
 def test_a_dropped_channel_is_never_read(skipping):
-    tensors, key = operands("dropout_linear", skipping), next_key(skipping)
+    tensors, key = operands("dropout_linear", skipping), fastdrop.new_key(skipping)
     with torch.no_grad():
         tensors["x"][~fastdrop.keep_mask(tensors["x"], 0.5, key, (0, 1))] = torch.nan
     out = functional.dropout_linear(**tensors, shared_dims=(0, 1), activation="gelu")
