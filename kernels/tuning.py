@@ -56,8 +56,6 @@ _WIDE = {
     "window_transposed": (Tile(64, 128, 128, 8, 3), Tile(64, 64, 64, 4, 3)),
     "output": (Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3)),
     "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
-    "unmasked": (Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
-    "unmasked_transposed": (Tile(64, 128, 128, 4, 3, 2), Tile(64, 128, 256, 8, 3, 2), Tile(64, 64, 128, 4, 3)),
 }
 # For a 16-bit product with an operand that is fp32 in memory. These fit the smallest chip.
 _MIXED = {
@@ -85,7 +83,7 @@ def chip(device: torch.device) -> Chip:
 def _shared_bytes(role: str, tile: Tile, has_saved: bool) -> int:
     """At most: each stage's 16-bit operands, and a masked one again on its way to the tensor cores."""
     masked = tile.rows * tile.columns
-    if role in ("output", "window", "unmasked"):
+    if role in ("output", "window"):
         return 2 * tile.stages * tile.other * (tile.rows + tile.columns)
     if role.endswith("both"):
         return 2 * (tile.stages * (masked + tile.rows * tile.other) + 2 * masked + tile.other * tile.columns)
