@@ -15,7 +15,7 @@ from fastdrop.kernels.mask import drop_tile, read_key
 from fastdrop.kernels.sums import add_terms
 from fastdrop.kernels.tile import zero_sums
 from fastdrop.kernels.tuning import cdiv
-from fastdrop.runtime.drop import Drop, inner_size
+from fastdrop.runtime.drop import Drop, strides_in
 from fastdrop.runtime.op import Operands
 from fastdrop.runtime.recorder import empty
 
@@ -79,7 +79,7 @@ def bias_backward_kernel(
 def backward(drop: Drop, key: Tensor, operands: Operands, grad_x: Tensor, grad_bias: Tensor) -> None:
     """From the gradient, over which grad_x may lie, and for an activation x and any bias that x lacks."""
     grad = operands[0]
-    channels, inner = grad_bias.numel(), inner_size(grad.shape, drop)
+    channels, inner = grad_bias.numel(), strides_in(drop.order, grad.shape)[drop.bias_dim]
     if planes := inner > 1:
         block_c, tiles, rows = 8, channels, grad.numel() // channels // 8
     else:

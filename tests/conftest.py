@@ -2,7 +2,6 @@ import importlib.util
 import os
 from typing import NamedTuple
 
-import oracle
 import pairwise
 import pytest
 import stand_ins
@@ -158,19 +157,6 @@ def simulator():
         return
     with importlib.import_module("ptxsim").simulate() as launched, fastdrop.use_backend("triton"):
         yield launched
-
-
-@pytest.fixture
-def drawn_keys(monkeypatch):
-    """`new_key` only foretells a key, and `check` leaves the op to draw it. On a GPU only then may it skip."""
-    new_key, call = fastdrop.new_key, oracle.call
-
-    def foretell(device):
-        with torch.random.fork_rng():
-            return new_key(device)
-
-    monkeypatch.setattr(fastdrop, "new_key", foretell)
-    monkeypatch.setattr(oracle, "call", lambda op, tensors, key, **options: call(op, tensors, **options))
 
 
 @pytest.fixture

@@ -27,10 +27,10 @@ CASES = {
     "narrow": Case("dropout_linear", {"x": TOKENS, "weight": (16, 768)}, {}, (5, 7, 6)),
     "lora": Case("dropout_linear", {"x": LONG, "weight": (16, 4096)}, {}, (5, 7, 6), (4, 7, 6)),
     "wide": Case("dropout_linear", {"x": TOKENS, "weight": (512, 768)}, {"activation": "gelu"}, (5, 7, 7)),
-    "linear": Case("linear_dropout", {"x": TOKENS, "weight": (3072, 768), "bias": (3072,)}, {}, (7, 9, 9)),
+    "linear": Case("linear_dropout", {"x": TOKENS, "weight": (3072, 768), "bias": (3072,)}, {}, (7, 9, 9), (6, 9, 9)),
     "upward": Case("linear_dropout", {"x": (32, 256, 64), "weight": (4096, 64)}, {}, (5, 6, 6), (5, 7, 7)),
     "dropout_conv": Case("dropout_conv", CONV, {"padding": 1}, (7, 8, 8)),
-    "conv_dropout": Case("conv_dropout", CONV, {"padding": 1, "activation": "relu"}, (7, 8, 9)),
+    "conv_dropout": Case("conv_dropout", CONV, {"padding": 1, "activation": "relu"}, (7, 8, 9), (7, 7, 9)),
 }
 
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from fastdrop.backends import native, triton
 from fastdrop.backends.library import NARROW, Conv, Layer, Linear
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Backend, Drop, inner_size
+from fastdrop.runtime.drop import DTYPES, Backend, Drop, strides_in
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import named
 
@@ -173,7 +173,7 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     """Whether backward's pass over a tensor of this shape also sums the bias's gradient, and saves reading it again."""
     if not _triton_serves(like) or dtype is torch.float64:
         return False
-    inner, fewest = inner_size(shape, drop), 1 if forced() is Backend.TRITON else BIAS_FROM
+    inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
     return math.prod(shape) >= fewest and (shape[drop.bias_dim] if inner == 1 else inner) % 8 == 0
 
 

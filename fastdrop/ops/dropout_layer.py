@@ -16,8 +16,8 @@ from fastdrop.ops.casting import Casts, cast, with_cast_parameters
 from fastdrop.ops.keeping import Keep, can_share, deciding_late, snapshot, stock_keeps_input
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
-from fastdrop.runtime.node import bind
-from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
+from fastdrop.runtime.node import HostKeyOp, bind
+from fastdrop.runtime.op import Grads, Operand, named, needs_of
 from fastdrop.runtime.plans import Plan, run
 from fastdrop.runtime.program import Key
 from fastdrop.runtime.recorder import conform, contiguous, dense, empty
@@ -25,7 +25,7 @@ from fastdrop.runtime.recorder import conform, contiguous, dense, empty
 
 @named
 @dataclass
-class DropoutLayer(Op):
+class DropoutLayer(HostKeyOp):
     """It runs in the weight's dtype. With no method it is an elementwise pass beside torch's own layer."""
 
     layer: Layer
@@ -87,7 +87,13 @@ class DropoutLayer(Op):
         drop, layer, (for_x, for_weight, _) = self.drop, self.layer, self.needs
         grad, second_order = grads[0], (*grads, None)[1]  # the second is the gradient of the kept tensor
         shapes, has_dropped = layer.operand_shapes(grad, x, weight), self.keep is Keep.DROPPED
-        grad_x, dropped = None, x if has_dropped else None
+
+        def weight_gradient(dropped: Tensor) -> Tensor:
+            return conform(layer.grad_weight(grad, dropped, weight), shapes[1], self.orders[1], grad.dtype)
+
+        # First, so that the dropped tensor can be freed before x's gradient is allocated.
+        grad_weight = weight_gradient(x) if for_weight and has_dropped else None
+        grad_x = dropped = None
         if for_x:
             through = layer.grad_input(grad, weight, shapes[0], drop.order)
             if has_dropped and second_order is not None:
@@ -98,10 +104,9 @@ class DropoutLayer(Op):
                 grad_x = elementwise.backward(drop, key, through, self.source, x=x)
             if not has_dropped and second_order is not None:
                 grad_x = grad_x + second_order
-        if not for_weight:
-            return grad_x, None
-        dropped = elementwise.forward(drop, key, x, grad.dtype) if dropped is None else dropped
-        return grad_x, conform(layer.grad_weight(grad, dropped, weight), shapes[1], self.orders[1], grad.dtype)
+        if for_weight and not has_dropped:
+            grad_weight = weight_gradient(elementwise.forward(drop, key, x, grad.dtype) if dropped is None else dropped)
+        return grad_x, grad_weight
 
 
 def _beside_torch(key: Operand, x: Tensor, layer: Layer, drop: Drop, casts: Casts) -> Plan:

@@ -110,9 +110,8 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, residual: Opera
     # cuBLAS adds a Linear's bias for free and before it rounds, which leaves only the sum to us. A compiler should see
     # the GEMM, and autocast casts the weight once for all calls, where this node would at each.
     shape = layer.output_shape(x, weight)
-    sums = (
-        needs[2] and isinstance(layer, Linear) and not is_dynamo_compiling() and rule.sums_bias(drop, x, shape, dtype)
-    )
+    is_free = isinstance(layer, Linear) and x.is_contiguous() and not is_dynamo_compiling()
+    sums = is_free and needs[2] and rule.sums_bias(drop, x, shape, dtype)
     sums = sums and not (casts.is_cached and 4 * weight.numel() > math.prod(shape))
     if (method is None and not sums) or (residual is not None and residual.dtype is torch.float64):
         return _beside_torch(layer, drop, dtype, is_vector and rule.adds_bias(drop, layer, x, dtype))

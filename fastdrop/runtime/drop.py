@@ -90,8 +90,3 @@ def mask_runs(shape: Sequence[int], drop: Drop) -> Runs:
 def bias_runs(shape: Sequence[int], drop: Drop) -> Runs:
     """The same for a bias, which is shared along every dimension but its own."""
     return _runs(shape, drop.order, [dim for dim in drop.order if dim != drop.bias_dim])
-
-
-def inner_size(shape: Sequence[int], drop: Drop) -> int:
-    """How many neighbours in memory have the same element of the bias."""
-    return strides_in(drop.order, shape)[drop.bias_dim]

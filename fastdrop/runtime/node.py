@@ -20,6 +20,13 @@ from fastdrop.runtime.program import Key, Program
 from fastdrop.runtime.recorder import Recorder, conform, layout_of
 
 
+class HostKeyOp(Op):
+    """An op that, though it is not recorded, may want a GPU's key as a number where the host knows that."""
+
+    def takes_host_key(self) -> bool:
+        raise NotImplementedError
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
@@ -86,7 +93,8 @@ class Node:
         self.results: Any = self.forward.in_python() if self.forward else self.op.forward
         self.run_backward = self.backward and self.backward.in_python()
         self.kept_forms = [layout and (*layout, self.device) for layout in self.kept_layouts]
-        self.gpu = self.device.index if self.forward or self.op.takes_host_key() else None
+        on_host = self.forward or (isinstance(self.op, HostKeyOp) and self.op.takes_host_key())
+        self.gpu = self.device.index if on_host else None
         return self._apply_in_place if self.in_place else self._apply
 
     @cached_property

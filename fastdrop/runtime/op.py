@@ -56,10 +56,6 @@ class Op:
     def is_recordable(self, device: torch.device) -> bool:
         return self.drop.backend is Backend.NATIVE or device.type == "cuda"
 
-    def takes_host_key(self) -> bool:
-        """Whether, though it is not recorded, it wants a GPU's key as a number where the host knows that."""
-        return False
-
     def using(self, backend: Backend) -> "Op":
         other = copy.copy(self)
         other.drop = self.drop.over(self.drop.order, backend)

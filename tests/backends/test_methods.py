@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from conftest import GPU
+from drawn import leave_keys_to_the_op
 from oracle import check, images, operands
 from torch import nn
 
@@ -18,7 +19,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture
-def picked(monkeypatch, drawn_keys):
+def picked(monkeypatch):
     """What the rule answers."""
     methods = set()
 
@@ -27,6 +28,7 @@ def picked(monkeypatch, drawn_keys):
 
     monkeypatch.setattr(rule, "before", spy(rule.before))
     monkeypatch.setattr(rule, "after", spy(rule.after))
+    leave_keys_to_the_op(monkeypatch)
     return methods
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from drawn import leave_keys_to_the_op
 from oracle import check, images, operands
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,13 +19,14 @@ from fastdrop.runtime.traced import _backward
 
 
 @pytest.fixture
-def groups(monkeypatch, drawn_keys):
+def groups(monkeypatch):
     """Makes every call skip that can, and lists the keys of those that do."""
     keys, original = [], skip._groups
     monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
     monkeypatch.setattr(skip, "_groups", lambda *arguments: keys.append(arguments[2]) or original(*arguments))
     # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    leave_keys_to_the_op(monkeypatch)
     return keys
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import without_runtime
-from oracle import NORM, call, stock
+from oracle import call, stock
 from workloads import CASES, LAYOUTS, inputs
 
 import fastdrop
@@ -85,7 +85,7 @@ def test_exact_launches_no_wait_and_no_more_than_stock(arch, monkeypatch, name, 
     case, behind = CASES[name], {}
     if arch < 80 and dtype is torch.bfloat16 and "conv" in name:
         pytest.skip("cuDNN has no bf16 here, so torch launches for each image")
-    is_fused = arch >= 80 and case.fused and (case.op == NORM or dtype.itemsize == 2)
+    is_fused = arch >= 80 and case.fused and ("bias" in case.shapes or dtype.itemsize == 2)
     tensors = {layout: inputs(case, dtype, layout) for layout in LAYOUTS}
     steps = {layout: (ours(case, t), theirs(case, t)) for layout, t in tensors.items()}
     logs = {layout: launches(pair[0]) for layout, pair in steps.items()}
