@@ -9,6 +9,7 @@ memory. Each figure is followed by its ratio to the model with no dropout. `--ro
 import argparse
 import copy
 import csv
+import gc
 import importlib.util
 import random
 import re
@@ -78,6 +79,7 @@ def _bytes(variant: Variant, device: str) -> int:
     if device == "cpu":
         return measure.kept_bytes(variant.forward, variant.parameters)
     variant.step()  # tiles are tuned and workspaces made at the first call
+    gc.collect()  # garbage freed during the step would lower its peak
     return peak_bytes(variant.step)
 
 
