@@ -101,10 +101,12 @@ def layer_obstacle(layer: Any, kind: int) -> str | None:
 
 def kind_of(step: Any, kind: int) -> int:
     """The kind that a step has now, given its class's."""
-    if kind >= FUNCTION:
-        if kind != FUNCTION:
-            return DROPOUT if kind == DROPOUT_CALL else SHARED_DROPOUT
-        return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
+    if kind >= ACTIVATION:
+        if kind == FUNCTION:
+            return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
+        if kind == ACTIVATION:
+            return kind_of(step, IDENTITY) and ACTIVATION_KINDS[type(step)](step)
+        return DROPOUT if kind == DROPOUT_CALL else SHARED_DROPOUT
     cls, state = type(step), step.__dict__
     if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
         return OTHER
@@ -118,8 +120,6 @@ def kind_of(step: Any, kind: int) -> int:
             return OTHER
     if kind <= NORM:
         return OTHER if layer_obstacle(step, kind) else kind
-    if kind == ACTIVATION:
-        return ACTIVATION_KINDS[cls](step)
     if kind == GELU:
         return GELU if step.approximate == "none" else GELU_TANH if step.approximate == "tanh" else OTHER
     if cls is Dropout and step.shared_dims:
