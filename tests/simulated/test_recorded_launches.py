@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop.kernels import binding, launch
+from fastdrop.ops.lora import Lora
 from fastdrop.runtime import node, plans
 from fastdrop.runtime.extension import C
 from fastdrop.runtime.op import Op
@@ -36,7 +37,8 @@ def record(monkeypatch):
 
         monkeypatch.setattr(binding, "_load", load_on_gpu)
         monkeypatch.setattr(binding, "C", SimpleNamespace(Module=C.Module, gpu_launch=gpu_launch))
-        monkeypatch.setattr(Op, "is_recordable", lambda *_: True)
+        for kind in (Op, Lora):
+            monkeypatch.setattr(kind, "is_recordable", lambda *_: True)
         plans.forget()
         driver.launched.clear()
         return driver
@@ -103,6 +105,18 @@ def test_the_passes_as_ops_of_their_own(record, op, dtype, sizes, options):
     with FlopCounterMode(display=False):
         assert_same(step(op, tensors, key, **options), expected)
     assert driver.launched
+
+
+@slow
+@pytest.mark.parametrize("adapters", [BF16, torch.float32], ids=str)
+def test_a_lora_branch(simulator, record, adapters):
+    tensors = {"x": torch.randn(70, 80).to(BF16), "residual": torch.randn(70, 48).to(BF16)}
+    tensors |= {"down": torch.randn(16, 80).to(adapters), "up": torch.randn(48, 16).to(adapters)}
+    tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    expected = step("dropout_lora", tensors, None, scale=0.7)
+    direct, driver = [launch.name for launch in simulator], record()
+    assert_same(step("dropout_lora", tensors, None, scale=0.7), expected)
+    assert [launched[0] for launched in driver.launched] == direct != []
 
 
 @slow
