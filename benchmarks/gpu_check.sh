@@ -1,50 +1,100 @@
 #!/usr/bin/env bash
-# Builds in place with no network, then runs the GPU tests and the benchmark, going on after any failure.
-# Usage: benchmarks/gpu_check.sh [results folder]. With no GPU it rehearses each step on the CPU.
-# Needs Python with torch, Triton, pytest, pybind11, ninja and setuptools, and nvcc. The cases on whole
-# models also use transformers and peft.
+# Checks and times fastdrop on a GPU with no network, the most important things first, in calls of under ten minutes.
+# Usage: benchmarks/gpu_check.sh [results folder]. Call it until it says that every step has run: three or four times.
+#
+# Each step writes as it goes, to log.txt and a CSV file. steps.txt lists the steps that have run; delete a line to
+# repeat one. The folder is all that another machine needs to go on from there.
+# Needs torch, Triton, pytest, pybind11, ninja, setuptools and nvcc. Whole models also use transformers and peft.
+#   PYTHON     the interpreter
+#   LIMIT      the seconds that one call may take
+#   REHEARSE   if set, one small case of each step, and no build; for a stand-in that has no values
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
-results=${1:-build/gpu-check}
-mkdir -p "$results"
-# Compiling is most of the time, so each step runs one process on each core, and none starts workers of its own.
-cores=$(env -u OMP_NUM_THREADS nproc) # nproc obeys that variable
-jobs=$((cores > 16 ? 16 : cores))
-export PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1
-echo "== $jobs processes"
-failed=()
+python=${PYTHON:-python3} results=${1:-build/gpu-check} limit=${LIMIT:-570} rehearse=${REHEARSE:-}
+log=$results/log.txt steps=$results/steps.txt
+mkdir -p "$results" && touch "$log" "$steps" || exit 2
+export PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
+jobs=$(env -u OMP_NUM_THREADS nproc) # nproc obeys that variable
+[ -z "$rehearse" ] || jobs=1
+jobs=$((jobs > 16 ? 16 : jobs)) first_line=$(($(wc -l <"$log") + 1))
 
-# step NAME SECONDS COMMAND...: the limits add up to less than 8 minutes.
-step() {
-  local name=$1 limit=$2 start=$SECONDS
+finish() {
+  tail -n "+$first_line" "$log" | grep -E '^(FAILED|ERROR)|^\w*Error|FAILED in' | cut -c1-160 | head -30
+  echo "$1 The results are in $results."
+  cat "$steps"
+  exit "$(grep -cvm1 ' passed ' "$steps")"
+}
+
+# run NAME SECONDS COMMAND...: sets $outcome.
+run() {
+  local name=$1 seconds=$2 start=$SECONDS
   shift 2
-  timeout "$limit" "$@" >"$results/$name.log" 2>&1 || failed+=("$name")
-  echo "== $name: $((SECONDS - start)) s"
+  echo "== $name" | tee -a "$log"
+  if timeout -k 10 "$seconds" "$@" >>"$log" 2>&1 </dev/null; then
+    outcome=passed
+  elif [ $((SECONDS - start)) -ge $((seconds - 10)) ]; then
+    outcome=stopped
+  else
+    outcome=failed
+  fi
+  outcome="$name $outcome after $((SECONDS - start)) s"
 }
 
-# in_shards COMMAND...: runs `COMMAND --shard I N` for each I at once.
-in_shards() {
-  local count=$1
-  shift
-  seq 0 $((count - 1)) | xargs -P "$count" -I{} "$@" --shard {} "$count"
+# step NAME SECONDS COMMAND...: a step that might not end in time waits for the next call, unless it is this one's first.
+step() {
+  ! grep -q "^$1 " "$steps" || return 0
+  [ -z "${started:-}" ] || [ $((SECONDS + $2 + 10)) -le "$limit" ] || finish "Call again to go on with $1."
+  started=1
+  run "$@"
+  echo "$outcome" >>"$steps"
 }
-export -f in_shards
 
-if arch=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())' 2>/dev/null); then
-  tests=(-m gpu) cases=()
-else
-  arch=9.0 tests=(tests/modules/test_modules.py) cases=(--only '^dropout 64 ' --rounds 1)
+# Compiling is most of a test's time, so each core runs a share of them, and none starts workers of its own.
+# Interrupted, pytest still prints its failures.
+tests() {
+  local name=$1 seconds=$2 shards='seq 0 $(($0 - 1)) | xargs -P "$0" -I{} "$@" --shard {} "$0"'
+  shift 2
+  step "$name" "$seconds" env TORCHINDUCTOR_COMPILE_THREADS=1 bash -c "$shards" "$jobs" timeout -s INT -k 8 $((seconds - 10)) \
+    "$python" -m pytest -q -m gpu --tb=short --show-capture=no --continue-on-collection-errors -p no:cacheprovider "$@"
+}
+
+# timing NAME SECONDS MODULE REHEARSED_CASE OPTIONS...
+timing() {
+  local name=$1 seconds=$2 module=$3 small=(--only "$4" --rounds 1)
+  shift 4
+  [ -n "$rehearse" ] || small=()
+  step "$name" "$seconds" "$python" -m "benchmarks.$module" --device cuda --csv "$results/$module.csv" "$@" "${small[@]}"
+}
+
+# Each call may find a bare machine. On a used one, these two have nothing to do.
+if [ -z "$rehearse" ]; then
+  arch=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())') || exit 2
+  TORCH_CUDA_ARCH_LIST=$arch run build 100 "$python" setup.py build_ext --inplace
+  ready='from fastdrop.backends import native; from fastdrop.runtime import loader; loader.load(); assert native.has_cuda()'
+  run runtime 100 "$python" -c "$ready"
+  [[ $outcome == *passed* ]] || { tail -40 "$log"; exit 2; }
 fi
 
-TORCH_CUDA_ARCH_LIST=$arch step build 50 "$python" setup.py build_ext --inplace
-step self-check 30 "$python" -m fastdrop
-# Interrupted, pytest still prints its failures.
-step tests 225 bash -c 'in_shards "$@"' - "$jobs" timeout -s INT 215 "$python" -m pytest -q --tb=short --show-capture=no "${tests[@]}"
-step benchmark 170 "$python" -m benchmarks.run --jobs "$jobs" --rounds 5 "${cases[@]}" --csv "$results/results.csv"
-
-cat "$results/self-check.log"
-grep -E '^(FAILED|ERROR)' "$results/tests.log" | cut -c1-160 | head -20
-grep -E '[0-9]+ (passed|failed)' "$results/tests.log"
-grep '^|' "$results/benchmark.log" | tee "$results/table.md"
-[ ${#failed[@]} = 0 ] || { echo "failed: ${failed[*]}; see the logs in $results"; exit 1; }
+# 1. The values that users get.
+defaults=tests/runtime/test_default_paths.py streams=tests/runtime/test_streams.py
+step self-check 90 "$python" -m fastdrop
+if [ -z "$rehearse" ]; then
+  tests default-paths 120 "$defaults" "$streams"
+else
+  tests default-paths 120 "$defaults" -k gelu
+fi
+# 2. Whole models.
+timing whole-models 300 whole 'BERT 128'
+timing lora 150 lora 'branch bf16' ${rehearse:+--ranks 8}
+timing host-layers 120 host 'norm first' --rounds 15 --only '^(?!.*compiled).*(layer|BERT|Llama)'
+# 3. The rest.
+timing host-ops 60 host '^dropout$' --only '^(?!.*(layer|BERT|Llama|compiled))'
+if [ -z "$rehearse" ]; then
+  tests other-tests 300 --ignore "$defaults" --ignore "$streams"
+else
+  tests other-tests 300 tests/ops/test_norm.py -k 'two_normalised and not triton'
+fi
+TORCHINDUCTOR_COMPILE_THREADS=1 timing kernels 240 run '^bert p=0.1$' --jobs "$jobs" --rounds 5
+FASTDROP_RUNTIME=0 timing host-in-python 90 host '^dropout$' --rounds 15 --only '^(?!.*(new lengths|compiled))'
+timing host-compiled 120 host '^GELU, dropout$' --rounds 15 --only compiled
+finish "Every step has run."

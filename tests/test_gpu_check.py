@@ -1,0 +1,67 @@
+"""benchmarks/gpu_check.sh, rehearsed on the null GPU, and the table of the results that it once gave."""
+
+import csv
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import stand_ins
+
+from benchmarks import report
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "benchmarks/gpu_check.sh"
+STEPS = re.findall(r"^(?: *|\w+=\w+ )(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
+STEPS = list(dict.fromkeys(STEPS))
+
+
+def call(results, prefix=(), **variables):
+    environment = os.environ | {"REHEARSE": "1", "PYTHON": sys.executable} | variables
+    done = subprocess.run([*prefix, SCRIPT, results], env=environment, capture_output=True, text=True)
+    return done, dict(line.split()[:2] for line in (results / "steps.txt").read_text().splitlines())
+
+
+def test_it_stops_in_time_resumes_and_goes_on_after_a_failure(tmp_path):
+    done, outcomes = call(tmp_path, PYTHON="false", LIMIT="0")
+    assert outcomes == {STEPS[0]: "failed"} and f"Call again to go on with {STEPS[1]}" in done.stdout
+    done, outcomes = call(tmp_path, PYTHON="true")
+    assert list(outcomes.items()) == [(STEPS[0], "failed"), *((name, "passed") for name in STEPS[1:])]
+    assert done.returncode == 1 and "Every step has run" in done.stdout
+    (tmp_path / "steps.txt").write_text("".join(f"{name} passed after 1 s\n" for name in STEPS[1:]))
+    done, outcomes = call(tmp_path, PYTHON="true")
+    assert done.returncode == 0 and re.findall("== (.*)", done.stdout) == STEPS[:1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not stand_ins.HAS_NULL_GPU, reason="needs ../shared/nullgpu")
+def test_rehearsal(tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("peft")
+    prefix = ["env", "-u", "TRITON_INTERPRET", stand_ins.NULL_GPU]  # it has no plans for cuDNN's attention
+    _, outcomes = call(tmp_path, prefix, LIMIT="100000", TORCH_CUDNN_SDPA_DEPRIORITIZED="1")
+    log = (tmp_path / "log.txt").read_text()
+    assert list(outcomes) == STEPS
+    # The null GPU has no values, so a check of them need only get as far as comparing.
+    assert {name for name in STEPS if outcomes[name] != "passed"} <= {"self-check", "default-paths", "other-tests"}, log
+    assert "Plans run in the C++ runtime" in log and "cuda:0 (Null GPU)" in log
+    assert len(re.findall(r"^\d+ (?:passed|failed)", log, re.MULTILINE)) == 2
+    assert set(re.findall(r"^E +(\w+Error)", log, re.MULTILINE)) <= {"AssertionError"}, log
+    tables = {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in tmp_path.glob("*.csv")}
+    assert tables.keys() == set(re.findall(r"timing [a-z-]+ \d+ (\w+)", SCRIPT.read_text())) and all(tables.values())
+    assert {row["runtime"] for row in tables["host"]} == {"C++", "Python"}
+
+
+def test_a_row_is_the_same_from_times_and_from_printed_ratios():
+    def rows(*fields):
+        names = "module", "eager", "no_dropout"
+        return [{"case": "c", "contender": n, "gpu_us": ""} | row for n, row in zip(names, fields, strict=True)]
+
+    timed = rows(*({"wall_us": us, "kept_bytes": mib << 20} for us, mib in [(40, 1), (100, 3), (32, 2)]))
+    printed = rows(
+        {"wall_us": "40", "kept_mib": "1"},
+        {"wall_ratio": "2.50", "kept_mib": "3"},
+        {"wall_ratio": "1.25", "kept_mib": "2"},
+    )
+    assert report.line(timed) == report.line(printed) == "| c | 40 | 2.50 |  | 1.25 |  |  | 1, 3, 2 |"
