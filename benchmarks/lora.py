@@ -138,7 +138,7 @@ def contenders(model: nn.Module, setting: Setting, rank: int, x: Tensor, compile
 
 def branch(setting: Setting, rank: int, device: str, compiled: bool = False) -> dict[str, Step]:
     """On a CPU the base layer is small, or the noise in its time would hide the branch's."""
-    tokens, width = (4096, 4096) if device == "cuda" else (4096, 768)
+    tokens, width = (4096, 4096) if device == "cuda" else (4096, 512)
     with torch.device(device):
         layer = nn.Sequential(nn.Linear(width, width, bias=False))
         return contenders(layer, setting, rank, torch.randn(4, tokens // 4, width), compiled)
@@ -149,7 +149,7 @@ def llama_layer(setting: Setting, rank: int, device: str, compiled: bool = False
     from transformers import LlamaConfig
     from transformers.models.llama import modeling_llama as llama
 
-    config, (batch, length) = LlamaConfig(attn_implementation="sdpa"), (4, 1024) if device == "cuda" else (1, 256)
+    config, (batch, length) = LlamaConfig(attn_implementation="sdpa"), (4, 1024) if device == "cuda" else (1, 128)
     with torch.device(device):
         x = torch.randn(batch, length, config.hidden_size)
         angles = llama.LlamaRotaryEmbedding(config)(x.to(setting.base), torch.arange(length)[None])
@@ -194,8 +194,8 @@ def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for make, name, rank in cases:
         if not re.search(options.only, f"{make.__name__} {name}"):
             continue
-        # Compiling takes longer than timing, so only one rank is compiled.
-        compiled = options.rounds > 0 and rank == 16 and (on_gpu or make is branch)
+        # Compiling takes longer than timing, so only one rank is compiled, and on a CPU only one case.
+        compiled = options.rounds > 0 and rank == 16 and (on_gpu or (make, name, rank) == cases[0])
         steps, is_branch = make(SETTINGS[name], rank, options.device, compiled), make is branch
         rounds = options.rounds if on_gpu or is_branch else min(options.rounds, 1)
         times = interleaved(steps, options.device, rounds) if rounds else {}
@@ -213,7 +213,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="0 gives only the counts")
     parser.add_argument("--csv", type=Path, help="append the results here")
     options = parser.parse_args()
-    options.rounds = {"cpu": 3, "cuda": 21}[options.device] if options.rounds is None else options.rounds
+    options.rounds = {"cpu": 7, "cuda": 21}[options.device] if options.rounds is None else options.rounds
     torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs all alike, and adds noise
     torch.backends.cuda.enable_cudnn_sdp(not IS_NULL)  # the null GPU has no plans for cuDNN's attention
     for index, row in enumerate(rows(options)):

@@ -58,11 +58,12 @@ _WIDE = {
     "window": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 4, 3)),
 }
 # For a 16-bit product with an operand that is fp32 in memory. These fit the smallest chip.
+# Before sm_90 each warp holds all of a split operand, and at rank 64 the third candidates spill least.
 _MIXED = {
-    "input": (Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 8, 2, 2)),
-    "transposed": (Tile(64, 64, 64, 4, 3), Tile(32, 128, 64, 8, 3, 2)),
+    "input": (Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 8, 2, 2), Tile(128, 32, 64, 4, 3)),
+    "transposed": (Tile(64, 64, 64, 4, 3), Tile(32, 128, 64, 8, 3, 2), Tile(32, 64, 64, 4, 3)),
     "output": (Tile(64, 128, 32, 4, 1), Tile(64, 64, 32, 4, 1)),
-    "both": (Tile(64, 64, 64, 4, 2, 3), Tile(32, 64, 64, 4, 3)),
+    "both": (Tile(64, 64, 64, 4, 2, 3), Tile(32, 64, 64, 4, 3), Tile(64, 32, 64, 4, 2, 3)),
     "unmasked_both": (Tile(64, 128, 64, 4, 2, 2),),
 }
 

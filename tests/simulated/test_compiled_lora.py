@@ -24,3 +24,8 @@ def test_values(simulator, dtype, adapter, autocast, rank, extras, p):
     check(operands("cpu", dtype, adapter, rank, extras, (70, 144), 144), p, autocast)
     once = {"up_gradients_kernel"} if rank <= 16 and "up_bias" not in extras else set()
     assert {launch.name for launch in simulator} == WIDE | once | (BOTH if rank <= 64 else set())
+
+
+@exhaustive
+def test_each_tile_with_a_split_adapter(simulator, each_tile):
+    check(operands("cpu", BF16, F32, 32, "weight", (70, 80), 80))
