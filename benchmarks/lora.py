@@ -13,24 +13,17 @@ import csv
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
 import fastdrop
 from benchmarks.host import peak_bytes
 from benchmarks.measure import interleaved
-from fastdrop.backends import native, triton
-from fastdrop.ops import lora
-from fastdrop.runtime import loader, plans, private
-from fastdrop.runtime.op import Op
+from benchmarks.traffic import bytes_moved
 
 Step = Callable[[], object]
 P = 0.1
@@ -49,50 +42,6 @@ SETTINGS = {
     "autocast": Setting(torch.float32, torch.float32, True),
     "fp32": Setting(torch.float32, torch.float32),
 }
-
-
-class _Traffic(TorchDispatchMode):
-    """Adds up what each of torch's ops reads and writes."""
-
-    total = 0
-
-    def add(self, *values: Any) -> None:
-        self.total += sum(value.nbytes for value in tree_leaves(values) if isinstance(value, Tensor))
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = op(*args, **kwargs)
-        if not op.is_view and not re.search(r"empty|_unsafe_view|_lazy_clone", op.name()):
-            written = op.overloadpacket is torch.ops.aten.copy_
-            self.add(args[written:], {name: value for name, value in kwargs.items() if name != "out"}, result)
-        return result
-
-
-def bytes_moved(step: Step) -> int:
-    """Our ops run unrecorded and unaware of the mode, so that it sees each of their calls and temporaries."""
-    traffic, launcher = _Traffic(), triton.kernels("launch")
-
-    def counted(launch: Callable[..., None]) -> Callable[..., None]:
-        return lambda *arguments, **named: (traffic.add(arguments), launch(*arguments, **named))[1]
-
-    replacements = [
-        (launcher, "launch", counted(launcher.launch)),
-        (native, "elementwise", counted(native.elementwise)),
-        (loader, "runtime", lambda: None),
-        (private, "is_traced", lambda: False),
-        (private, "mode_count", lambda: len(_get_current_dispatch_mode_stack()) - 1),
-        *((cls, "is_recordable", lambda *_: False) for cls in (Op, lora.Lora)),
-    ]
-    with ExitStack() as stack:
-        stack.callback(plans.forget)
-        for replacement in replacements:
-            stack.enter_context(mock.patch.object(*replacement))
-        plans.forget()
-        step()  # any timing of tiles happens here
-        traffic.total = 0
-        with traffic:
-            step()
-    return traffic.total
 
 
 def _adapted(model: nn.Module, setting: Setting, rank: int, p: float) -> nn.Module:

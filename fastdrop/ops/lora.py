@@ -49,7 +49,7 @@ class Lora(Op):
     residual: ClassVar[int | None] = 3
 
     def is_recordable(self, device: torch.device) -> bool:
-        return device.type == "cuda"
+        return super().is_recordable(device) and not self.is_blocked
 
     def _kernels(self) -> tuple[Any, Branch]:
         kernels = blocked if self.is_blocked else triton.kernels("lora")

@@ -1,7 +1,9 @@
 """The 16-bit values of LoRA's kernels as compiled."""
 
 import pytest
+from conftest import without_runtime
 from lora_oracle import BF16, F16, F32, check, operands
+from test_recorded_launches import record  # noqa: F401
 
 pytestmark = pytest.mark.torch_version
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -29,3 +31,14 @@ def test_values(simulator, dtype, adapter, autocast, rank, extras, p):
 @exhaustive
 def test_each_tile_with_a_split_adapter(simulator, each_tile):
     check(operands("cpu", BF16, F32, 32, "weight", (70, 80), 80))
+
+
+@pytest.mark.parametrize(
+    ("adapter", "rank"), [pytest.param(F32, 16, marks=slow), pytest.param(BF16, 32, marks=slow)], ids=str
+)
+def test_a_recorded_plan_adds_in_place(record, monkeypatch, adapter, rank):  # noqa: F811
+    tensors, driver = operands("cpu", BF16, adapter, rank, "weight", (2, 17, 144), 144), record()
+    check(tensors)
+    without_runtime(monkeypatch)
+    check(tensors)
+    assert "both_gradients_kernel" in {launched[0] for launched in driver.launched}
