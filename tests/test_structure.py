@@ -13,7 +13,7 @@ from fastdrop.runtime import private
 PACKAGE = Path(private.__file__).parents[1]
 SOURCES = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]
 # Lowest first. The Triton kernels are one of the backends.
-LEVELS = ["runtime", "backends kernels", "ops", "functional", "dropouts", "sequential", "layers", "conversion"]
+LEVELS = ["runtime", "backends kernels", "ops", "functional enabling", "dropouts", "sequential", "layers", "conversion"]
 
 
 def level(name):

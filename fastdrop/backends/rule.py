@@ -18,6 +18,7 @@ from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop, strides_in
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import named
+from fastdrop.runtime.private import surely
 
 BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
@@ -98,7 +99,7 @@ def _triton_serves(x: Tensor) -> bool:
 def _has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     if not (isinstance(layer, Linear) or (layer.groups == 1 and x.dim() <= 4)) or dtype is torch.float64:
         return False
-    if not _triton_serves(x) or x.numel() == 0 or weight.numel() == 0:
+    if not _triton_serves(x) or not surely(x.numel() > 0) or weight.numel() == 0:
         return False
     return not (dtype is torch.bfloat16 and triton.is_interpreting())  # the interpreter has no bf16 matmul
 
@@ -146,9 +147,14 @@ def before(
     """For a dropout on the input of a layer that runs in `dtype`. None is an elementwise pass beside torch's layer."""
     skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
     if x.is_cpu and drop.backend is Backend.NATIVE:
-        if skippable and x.numel() > 0 and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
+        if skippable and surely(x.numel() > 0) and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
             return Method.SKIP
-        blocks = is_narrow(layer, weight) and not drop.shared_dims and x.numel() >= BLOCKED_FROM and x.is_contiguous()
+        blocks = (
+            is_narrow(layer, weight)
+            and not drop.shared_dims
+            and surely(x.numel() >= BLOCKED_FROM)
+            and x.is_contiguous()
+        )
         return Method.BLOCKED if blocks else None
     if not _has_kernels(layer, x, weight, dtype):
         return None
@@ -181,7 +187,7 @@ def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
     """Whether the elementwise pass takes the bias: where torch would spend a pass on it, and round no less often."""
     if isinstance(layer, Conv):
         return (x.is_cuda or drop.backend is Backend.TRITON) and layer.groups == 1
-    return x.is_cpu and dtype.itemsize > 2 and x.numel() >= 2**16
+    return x.is_cpu and dtype.itemsize > 2 and surely(x.numel() >= 2**16)
 
 
 def adds_bias_alone(layer: Layer, x: Tensor, weight: Tensor) -> bool:
@@ -205,4 +211,4 @@ def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dr
 
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """For an x whose sum with the residual has this dtype."""
-    return _triton_serves(x) and dtype is not torch.float64 and x.numel() > 0 and width <= WIDEST_NORM
+    return _triton_serves(x) and dtype is not torch.float64 and surely(x.numel() > 0) and width <= WIDEST_NORM

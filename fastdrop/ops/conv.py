@@ -30,7 +30,10 @@ def _geometry(x: Tensor, weight: Tensor, *geometry: Any) -> tuple[Conv, list[int
     checks.window(x, weight, [a + b for a, b in zip(before, after, strict=True)], dilation)
     own = before if padding_mode == "zeros" else (0,) * axes
     outside = [side[axis] - own[axis] for axis in reversed(range(axes)) for side in (before, after)]
-    return Conv(stride, own, dilation, checks.integer(groups)), outside if any(outside) else []
+    # In any other mode nn.ConvNd pads even by nothing, and so keeps a copy of its input.
+    return Conv(stride, own, dilation, checks.integer(groups)), outside if any(
+        outside
+    ) or padding_mode != "zeros" else []
 
 
 def _plan_batched(key: Operand, x: Tensor, weight: Tensor, bias: Operand, conv: Any, drop: Drop, first: bool) -> Plan:

@@ -141,12 +141,16 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     method, narrow = rule.before(drop, layer, key, x, weight, dtype), rule.is_narrow(layer, weight)
     keeps_input = stock_keeps_input(drop, x)
     # One node saves the host's time on a narrow layer, and after GELU or SiLU it keeps one tensor instead of two.
-    pays = narrow or (keeps_input and needs[0] and needs[1])
+    # Torch's Linear has the better way with rows that lie out of order.
+    in_order = isinstance(layer, Conv) or x.dim() < 3 or drop.order == tuple(range(x.dim()))
+    pays = in_order and (narrow or (keeps_input and needs[0] and needs[1]))
     adds_bias = method is None and bias is not None and rule.adds_bias_alone(layer, x, weight)
     # This keeps what torch's layer would. After an activation, only with no cast: that might round a slope to zero.
     as_torch = adds_bias and needs[1] and (drop.activation is None or (drop.activation == "relu" and x.dtype is dtype))
     # It casts the weight at each call, where autocast would cast it once for all of them.
-    if method is None and (not (pays or as_torch) or (casts.is_cached and 4 * weight.numel() > x.numel())):
+    if method is None and (
+        not (pays or as_torch) or (casts.is_cached and not private.surely(4 * weight.numel() <= x.numel()))
+    ):
         return _beside_torch(key, x, layer, drop, casts)
 
     source, reads_x = x.dtype, needs[1] or (needs[0] and drop.activation is not None) or isinstance(layer, Conv)
@@ -161,7 +165,7 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
         if can_share(x):
             return Keep.LAZY
         # A checkpoint hands over what a second call kept, whose x may have another owner. So both must keep x.
-        return Keep.DROPPED if may_keep_dropped and not private.has_saved_tensor_hooks() else Keep.COPY
+        return Keep.DROPPED if may_keep_dropped and private.saved_tensor_hook_owner() is None else Keep.COPY
 
     fixed = Keep.NOTHING if not (reads_x and any(needs)) else Keep.INPUT if keeps_input else None
     fixed = Keep.DROPPED if as_torch else fixed

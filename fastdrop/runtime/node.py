@@ -32,9 +32,9 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
         results = passes.results(key, *inputs)
         ctx.passes, ctx.key = passes, key  # no saved tensor, because a hook that compresses those would change it
+        if not is_dynamo_compiling() and private.base_of(results[0]) is not results[0]:
+            results[0] = results[0].detach()  # autograd would not let the caller change a view
         if passes.kept:
-            if not is_dynamo_compiling() and private.base_of(results[0]) is not results[0]:
-                results[0] = results[0].detach()  # autograd would not let the caller change a view
             tensors = (*inputs, *results, None)
             ctx.save_for_backward(*[tensors[index] for index in passes.kept])
         if len(results) == 1 or is_dynamo_compiling():
@@ -122,17 +122,16 @@ class Node:
 
     def _apply_in_place(self, key: Operand, *inputs: Any) -> Tensor:
         own = key_on_host(self.gpu) if key is None and self.gpu is not None else own_key(key, self.device)
-        out = _mark_dirty(self, [own], *inputs)  # autograd refuses a leaf here, before anything is written
-        out.data_ptr()  # parts it from any lazy clone
-        self.results(own, *inputs)
-        return out
+        _mark_dirty(self, [own], *inputs)  # autograd refuses a leaf here, before anything is written
+        inputs[0].data_ptr()  # parts it from any lazy clone
+        return self.results(own, *inputs)[0]
 
 
 def _traced(passes: traced.Passes) -> Plan:
     def apply(key: Operand, *inputs: Any) -> Tensor:
         key = own_key(key, inputs[0].device)
         if not any(passes.needs):
-            return passes.results(key, *inputs)[0]
+            return passes.results(key, *inputs)[0].detach()
         # Dynamo refuses to pass a Function one tensor twice, as `residual=x` would.
         seen = [any(tensor is earlier for earlier in inputs[:i]) for i, tensor in enumerate(inputs)]
         distinct = [t.view_as(t) if t is not None and again else t for t, again in zip(inputs, seen, strict=True)]

@@ -121,7 +121,8 @@ _is_included, _PRE_DISPATCH = _C._dispatch_tls_is_dispatch_key_included, _C.Disp
 unseen_by_modes = _C._DisableTorchDispatch
 _is_jit_tracing = _C._is_tracing
 _is_deterministic = _C._get_deterministic_algorithms
-_any_autocast = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast
+is_any_autocast_on = _C._is_any_autocast_enabled
 _top_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 
@@ -136,8 +137,9 @@ def is_transformed() -> bool:
 
 
 def is_plain_backward() -> bool:
-    """Whether nobody is differentiating, batching or tracing this backward."""
-    return not (torch.is_grad_enabled() or mode_count() or _is_in_transform() or forward_ad._current_level >= 0)
+    """Whether nobody is differentiating, batching, tracing or casting this backward."""
+    is_seen = torch.is_grad_enabled() or mode_count() or is_any_autocast_on()
+    return not (is_seen or _is_in_transform() or forward_ad._current_level >= 0)
 
 
 def is_exporting() -> bool:
@@ -153,15 +155,13 @@ def saved_tensor_hook_owner() -> str | None:
     return None if pair is None else getattr(pair[0], "__module__", None) or ""
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _top_hooks(False) is not None
-
-
 def settings() -> tuple[Any, ...] | None:
     """The state that a plan may depend on; None under a transform or a trace."""
     if _is_in_transform() or forward_ad._current_level >= 0 or _is_jit_tracing() or _is_included(_PRE_DISPATCH):
         return None
-    casts = _any_autocast() and [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+    casts = is_any_autocast_on() and [
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    ]
     return torch.is_grad_enabled(), _is_deterministic(), mode_count(), casts and tuple(casts)
 
 

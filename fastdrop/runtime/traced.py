@@ -1,6 +1,7 @@
 """An op's two passes as ops of torch's, for a compiler or a dispatch mode to see. Each plans itself when it runs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +26,17 @@ def _backward(op: Op, key: Tensor, grad: Tensor, *kept: Operand) -> list[Tensor]
     return [grads[i] for i, needed in enumerate(op.needs) if needed and i != op.residual]  # type: ignore[misc]
 
 
+def _as_planned(plan: plans.Plan, *tensors: Operand) -> list[Tensor]:
+    """The Function gives the results their history, and the op has fixed their dtypes."""
+    with torch.no_grad(), private.without_autocast():
+        return plan(*tensors)
+
+
 def _register(work: Pass, name: str) -> Callable[[str, Tensor, Sequence[Operand]], list[Tensor]]:
     def plan(key: Tensor, *arguments: Any) -> plans.Plan:
-        if torch.is_grad_enabled():  # the Function gives the results their history
-            with torch.no_grad():
-                return torch.no_grad()(plan(key, *arguments))
+        if torch.is_grad_enabled() or private.is_any_autocast_on():
+            with torch.no_grad(), private.without_autocast():
+                return partial(_as_planned, plan(key, *arguments))
         *tensors, text = arguments
         op, recorder = parse(text), Recorder(key.device)
         if extension.MISSING or not op.is_recordable(key.device):

@@ -132,3 +132,11 @@ def test_the_cpu_does_only_the_kept_arithmetic(monkeypatch):
         functional.dropout_linear(**tensors, key=key, shared_dims=(0,)).sum().backward()
     kept = fastdrop.keep_mask(tensors["x"], 0.5, key, (0,))[0].sum().item()
     assert kept <= counter.get_total_flops() / (3 * 2 * 16 * 8) < kept + skip.CPU_MULTIPLE
+
+
+def test_backward_under_autocast(skipping):
+    tensors = operands("dropout_linear", skipping)
+    out = functional.dropout_linear(**tensors, shared_dims=(0, 1)).sum()
+    expected = torch.autograd.grad(out, list(tensors.values()), retain_graph=True)
+    with torch.autocast(skipping, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(out, list(tensors.values())), expected, rtol=0, atol=0)

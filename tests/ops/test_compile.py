@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch._functorch.config
 from conftest import INDUCTOR
-from oracle import EVERY_OP, OPS, call, check, operands
+from oracle import EVERY_OP, OPS, call, check, operands, results
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -189,3 +189,18 @@ def test_symbolic_shared_dims_and_stride(dynamic):
     operands = torch.randn(3, 4, 9, 8), torch.randn(5, 4, 2, 2), fastdrop.new_key("cpu")
     for options in (((1,), 1), ((2,), 2), ((0,), 3), ((-2,), 2)):
         torch.testing.assert_close(compiled(*operands, *options), function(*operands, *options))
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("op", ["dropout", "dropout_linear", "linear_dropout", "dropout_add_layer_norm"])
+def test_a_number_of_rows_that_depends_on_the_data(device, op):
+    tensors, key = operands(op, device, rows=(12,), residual=False), fastdrop.new_key(device)
+
+    def function(**tensors):
+        chosen = (tensors["x"][:, 0] > 0).nonzero()[:, 0]
+        return call(op, {name: t[chosen] if name in ("x", "residual") else t for name, t in tensors.items()}, key=key)
+
+    expected, grad = results(function, tensors)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        actual, _ = results(torch.compile(function, fullgraph=True, backend="aot_eager"), tensors, grad)
+    torch.testing.assert_close(actual, expected)

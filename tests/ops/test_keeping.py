@@ -191,3 +191,22 @@ def test_a_batch_that_threads_may_share_is_left_as_it_is(device):
     x, weight = torch.randn(6, 32, device=device), torch.randn(4, 32, device=device, requires_grad=True)
     out = functional.dropout_linear(x, weight)
     assert out.requires_grad and not torch._C._is_cow_tensor(x)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_convolution_that_pads_by_nothing_keeps_a_copy(device, mode):
+    model = fastdrop.Sequential(nn.Conv2d(4, 4, 1, padding_mode=mode, device=device), nn.Dropout())
+    x = torch.randn(2, 4, 3, 3, device=device)
+    assert storage_address(x) not in map(storage_address, kept_for_backward(lambda: model(x)))
+
+
+def test_an_output_with_no_history_can_be_changed_in_place(device):
+    layer = fastdrop.DropoutLinear(8, 4, device=device).requires_grad_(False)
+    out, shift = layer(torch.randn(2, 3, 8, device=device)), torch.zeros(4, device=device, requires_grad=True)
+    assert torch.autograd.grad(out.add_(shift).sum(), shift)[0].tolist() == [6] * 4
+
+
+def test_a_parameter_is_dropped_in_place_without_grad(device):
+    weight = torch.ones(99, device=device, requires_grad=True)
+    with torch.no_grad():
+        assert functional.dropout(weight, inplace=True) is weight and set(weight.tolist()) == {0, 2}
