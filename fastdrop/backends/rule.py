@@ -96,7 +96,7 @@ def _triton_serves(x: Tensor) -> bool:
     return forced() is Backend.TRITON or (forced() is None and x.is_cuda and triton.has_tensor_cores(x.device))
 
 
-def _has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+def has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     if not (isinstance(layer, Linear) or (layer.groups == 1 and x.dim() <= 4)) or dtype is torch.float64:
         return False
     if not _triton_serves(x) or not surely(x.numel() > 0) or weight.numel() == 0:
@@ -156,7 +156,7 @@ def before(
             and x.is_contiguous()
         )
         return Method.BLOCKED if blocks else None
-    if not _has_kernels(layer, x, weight, dtype):
+    if not has_kernels(layer, x, weight, dtype):
         return None
     skippable = skippable and _can_gather(drop, layer, key, x)
     if skippable and (forced() is Backend.TRITON or _skipping_pays(drop, layer, x, weight, dtype)):
@@ -170,7 +170,7 @@ def before(
 def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
     """For a dropout on the layer's output. Each of the three kernels would work out a costly activation again."""
     costly = drop.activation not in (None, "relu") and forced() is not Backend.TRITON
-    if costly or not _has_kernels(layer, x, weight, dtype):
+    if costly or not has_kernels(layer, x, weight, dtype):
         return None
     return _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
 
@@ -200,7 +200,7 @@ def adds_bias_alone(layer: Layer, x: Tensor, weight: Tensor) -> bool:
 def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dropout_first: bool) -> bool:
     """Whether a convolution gains as a Linear over its pixels. fp32 may not be one: each has its own TF32 flag."""
     pointwise = x.dim() == 4 and weight.shape[2:] == (1, 1) and max(conv.stride) == 1 and max(conv.padding) == 0
-    if not pointwise or dtype.itemsize != 2 or not _has_kernels(conv, x, weight, dtype):
+    if not pointwise or dtype.itemsize != 2 or not has_kernels(conv, x, weight, dtype):
         return False
     if not x.movedim(1, -1).is_contiguous() or conv.output_order(x, weight)[-1] != 1:
         return False

@@ -23,6 +23,7 @@ from fastdrop.runtime.drop import Backend, Dims, Drop
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
 from fastdrop.runtime.plans import Plan, run
+from fastdrop.runtime.private import surely
 from fastdrop.runtime.recorder import conform, contiguous, empty, is_recording
 
 UNMASKED_BLOCKS_FROM = 2**18  # elements; with no mask to fuse, blocks gain nothing on what stays in cache as it is
@@ -153,7 +154,7 @@ def _has_kernels(drop: Drop, x: Tensor, down: Tensor, wide: torch.dtype) -> bool
     if x.is_cpu and drop.backend is Backend.NATIVE:
         return drop.p > 0 or x.numel() >= UNMASKED_BLOCKS_FROM
     pays = forced() is Backend.TRITON or (wide.itemsize == 2 and x.shape[-1] % 8 == 0)
-    return pays and rule._has_kernels(Linear(), x, down, wide)
+    return pays and rule.has_kernels(Linear(), x, down, wide)
 
 
 def _keep(x: Tensor) -> Keep:
@@ -186,7 +187,7 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
 
     backend, needs = rule.backend_for(drop, key, x, down, up, *rest[:4]), needs_of(x, down, up, *rest[:4])
     drop = drop.over(tuple(range(x.dim())), backend)
-    if backend in rule.UNFUSED or x.numel() == 0 or up.numel() == 0 or not _has_kernels(drop, x, down, wide):
+    if backend in rule.UNFUSED or not surely(x.numel() > 0) or up.numel() == 0 or not _has_kernels(drop, x, down, wide):
         return in_steps
     if not x.is_contiguous() or not (residual is None or (residual.is_contiguous() and residual.dtype is dtype)):
         return in_steps
