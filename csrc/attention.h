@@ -35,8 +35,7 @@ struct AttentionJob {
   int64_t dropout_key;
 
   Strided<const void> query, key, value, attn_mask;
-  // Forward writes these, with a column stride of 1, and backward reads them. It may be given no out,
-  // and then spends two more matrix products on a statistic that out would give only as exactly as it is stored.
+  // Forward writes these, with a column stride of 1. Backward reads only logsumexp.
   // logsumexp has one column of the accumulator's type, and is 0 for a fully masked row.
   Strided<void> out, logsumexp;
 

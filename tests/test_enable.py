@@ -219,7 +219,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_cpu_attention_is_ours(device, case, autocast):
-    x = torch.randn(2, 9, 3, 8).transpose(1, 2)
+    x = torch.randn(2, 3, 9, 8)
     with torch.autocast("cpu", enabled=autocast):
         ours = partial(attend, function=functional.scaled_dot_product_attention, **ATTENTIONS[case])
         expected, dtype = seeded(with_gradient, ours, x), attend(x).dtype
@@ -230,8 +230,28 @@ def test_cpu_attention_is_ours(device, case, autocast):
             assert torch.equal(seeded(partial(attend, **ATTENTIONS[case]), x.clone())[0], expected[0][0])
 
 
-def test_attention_of_another_rank_stays_contiguous(device):
-    x = torch.randn(9, 3, 8).transpose(0, 1)
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32], ids=str)
+def test_attentions_inputs_may_change_or_come_from_inference(device, mask_dtype):
+    fastdrop.enable()
+    x, found = torch.randn(3, 2, 2, 5, 4, requires_grad=True), []
+    with torch.inference_mode():
+        cached = (torch.arange(5) % 4 > 0).to(mask_dtype)
+    for changes in (False, True):
+        torch.manual_seed(1)
+        inputs, own = x * 1, cached.clone()
+        mask = own.expand(2, 1, 5, 5) if mask_dtype is torch.bool else cached if changes else own
+        out = F.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], mask, 0.3)
+        loss = out.mul(out.detach().clone()).sum()
+        if changes:
+            inputs.zero_(), own.zero_()
+            out.detach().resize_(2 * out.numel()).zero_()
+        found.append(torch.autograd.grad(loss, x))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 8), (2, 9, 3, 8)], ids=str)
+def test_attentions_output_stays_contiguous(device, shape):
+    x = torch.randn(shape).transpose(-3, -2)
     assert attend(x).is_contiguous()
     fastdrop.enable()
     assert attend(x).is_contiguous()

@@ -13,9 +13,6 @@
 namespace fastdrop {
 namespace {
 
-// Beyond this, rounding has taken too much of log(sum) from logsumexp: under a mask of the lowest finite value, all.
-constexpr double kCoarseLogsumexp = 256;
-
 template <class T, class Format, class A = typename Format::Word>
 class Backward {
   static constexpr int kPack = Format::kPack;
@@ -112,7 +109,7 @@ class Backward {
     start_tile(block, tile);
     scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
       if (schedule_.has_one_tile(block)) {
-        // With whole rows at hand, the statistics need not inherit the rounding of out and logsumexp.
+        // With whole rows at hand, the statistics need not inherit the rounding of logsumexp.
         statistics_.take(first, recover<true>(tile, first, rows));
       } else {
         recover<false>(tile, first, rows);
@@ -131,34 +128,15 @@ class Backward {
 
   void find_statistics(const Block& block) {
     const Matrix<const A> logsumexp = block.rows_of<const A>(job_.logsumexp);
-    bool coarse = false;
     for (int64_t i = 0; i < block.rows; ++i) {
       statistics_.logsumexp[i] = *logsumexp.at(i);
       statistics_.normaliser[i] = 1;
-      coarse |= __builtin_fabs(statistics_.logsumexp[i]) > kCoarseLogsumexp;
     }
-    if (schedule_.has_one_tile(block)) return;
-    job_.out.data && !coarse ? find_means(block) : sum_rows(block);
+    if (!schedule_.has_one_tile(block)) sum_rows(block);
   }
 
-  // A row's sum of grad_out * out is scale * mean.
-  void find_means(const Block& block) {
-    const Matrix<const T> out = block.rows_of<const T>(job_.out), grad_out = block.rows_of<const T>(job_.grad_out);
-    const int64_t width = job_.value_width;
-    const A scale = A(kept_scale(job_));
-    for (int64_t first = 0; first < block.rows; first += kLanes<A>) {
-      Vector<A> sums[kLanes<A>] = {};
-      for (int64_t i = first; i < least(first + kLanes<A>, block.rows); ++i) {
-        for (int64_t j = 0; j < width; j += kLanes<A>) {
-          sums[i - first] += load_some<A>(out.at(i, j), out.column, width - j) *
-                             load_some<A>(grad_out.at(i, j), grad_out.column, width - j);
-        }
-      }
-      store(statistics_.mean + first, scale ? fold(sums, plus) / scale : Vector<A>{});
-    }
-  }
-
-  // This costs a pass of its own over the tiles.
+  // This costs a pass of its own over the tiles. The output would give each row's mean for less, but only as exactly as
+  // it is stored, and the caller could then not change it.
   FD_NOINLINE void sum_rows(const Block& block) {
     WeightSums<A> sums[divide_up(kBlockRows, kLanes<A>)] = {};
     schedule_.each_tile(block, [&](Tile tile) {

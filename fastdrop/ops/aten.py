@@ -10,7 +10,7 @@ from fastdrop.backends import rule
 from fastdrop.ops import attention, dropout
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop
-from fastdrop.runtime.op import Operand
+from fastdrop.runtime.op import Operand, needs_of
 from fastdrop.runtime.overrides import Override
 from fastdrop.runtime.plans import Plan, run
 
@@ -62,10 +62,26 @@ def _plan_dropout(key: Operand, x: Tensor, residual: Operand, p: float, inplace:
 def _plan_attention(key: Operand, query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Plan:
     if not _is_ordinary(query, keys, value, mask) or not attention.serves(query, keys, value, mask, *options):
         return _decline
-    plan = _with_one_key(attention.plan(key, query, keys, value, mask, *options), query)
-    if query.dim() == 4 and query.shape[3] == value.shape[-1]:  # laid out as the query, as the model gets it in eval
-        return plan
-    return lambda *tensors: plan(*tensors).contiguous()  # as torch's, on which a `view` may rely
+    # With dropout torch keeps copies, so a program may write to its own tensors before backward, as a cache does.
+    copies = any(needs_of(query, keys, value, mask)) and not private.is_stand_in(query)
+
+    def plan(key: Operand, query: Tensor, keys: Tensor, value: Tensor, mask: Operand) -> Tensor:
+        if copies:
+            query, keys, value = map(_copy, (query, keys, value))
+            # All layers may share one additive mask, whose copies would add up. Torch's flash kernel keeps it too.
+            mask = _copy(mask) if mask is not None and (mask.dtype is torch.bool or mask.is_inference()) else mask
+        return run(
+            attention.plan, (key, query, keys, value, mask), options
+        ).contiguous()  # as torch's, on which a `view` may rely
+
+    return _with_one_key(plan, query)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """It is contiguous, but stays expanded where the tensor is and needs no gradient."""
+    if tensor.requires_grad or 0 not in tensor.stride():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand(tensor.shape)
 
 
 def _dropout(inplace: bool, by_channel: bool) -> Callable[..., Any]:

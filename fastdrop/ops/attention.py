@@ -14,7 +14,6 @@ from fastdrop.backends.native import AttentionOperands
 from fastdrop.backends.reference import Softmax
 from fastdrop.ops import attention_checks
 from fastdrop.ops.casting import autocast_dtype, cast
-from fastdrop.ops.keeping import Keep, snapshot
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
 from fastdrop.runtime.forcing import forced
@@ -32,12 +31,11 @@ named(Softmax)
 class Attention(Op):
     """Its inputs have four dimensions, of which only attn_mask's broadcast; keys and value may have fewer heads.
 
-    Its results are the output, in the Drop's order, each row's logsumexp, and any lazy clone of the output.
+    Its results are the output, in the Drop's order, and each row's logsumexp.
     """
 
     softmax: Softmax
     orders: tuple[Dims, ...]  # of each input's gradient
-    keep: Keep  # how the output is kept
 
     def forward(self, key: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> list[Tensor]:
         out = empty(query, (*query.shape[:3], value.shape[3]), query.dtype, self.drop.order)
@@ -45,10 +43,10 @@ class Attention(Op):
         if self.drop.backend is not Backend.SHAPES:
             operands = AttentionOperands(query, keys, value, attn_mask, out, logsumexp)
             native.attention(self.drop, key, self.softmax, operands)
-        return [out, logsumexp, *snapshot(self.drop, self.keep, out)]
+        return [out, logsumexp]
 
     def kept(self) -> Dims:
-        return 0, 1, 2, 3, -1 if self.keep is Keep.NOTHING else 6 if self.keep is Keep.LAZY else 4, 5
+        return 0, 1, 2, 3, -1, 5
 
     def backward(self, key: Tensor, grads: Sequence[Any], *kept: Any) -> Grads:
         grad = grads[0]
@@ -82,12 +80,7 @@ def _plan_kernel(key: Operand, *arguments: Any) -> Plan:
     """The arguments are Attention's inputs, its Drop and its Softmax."""
     *inputs, drop, softmax = arguments
     needs, orders = needs_of(*inputs), (*[_row_order(tensor, 4) for tensor in inputs[:3]], (0, 1, 2, 3))
-    # Under a peaked softmax, the gradients of the scores are smaller than a 16-bit output's rounding error.
-    if not any(needs) or inputs[0].dtype.itemsize == 2:
-        keep = Keep.NOTHING
-    else:  # torch's output may be changed in place. A compiler sees to that itself
-        keep = Keep.DROPPED if private.is_traced() else Keep.LAZY
-    return bind(Attention(drop.over(orders[0], Backend.NATIVE), needs, softmax, orders, keep), *inputs)
+    return bind(Attention(drop.over(orders[0], Backend.NATIVE), needs, softmax, orders), *inputs)
 
 
 def _heads(tensor: Tensor) -> int:

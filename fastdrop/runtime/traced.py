@@ -100,7 +100,7 @@ class Passes(NamedTuple):
         if grads[0] is None:
             return [None] * len(self.needs)
         if not is_dynamo_compiling() and _needs_reference(grads, kept):
-            grads = [grad if grad is None else grad.to_dense() for grad in grads]
+            grads = [grad if grad is None or grad.layout is torch.strided else grad.to_dense() for grad in grads]
             return parse(self.text).using(Backend.REFERENCE).backward(key, grads, *kept)
         found = list(backward(self.text, key, [grads[0], *kept]))
         return [

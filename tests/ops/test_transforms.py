@@ -128,3 +128,12 @@ def test_a_tangent_on_the_incoming_gradient_survives(device, op):
             grad = forward_ad.make_dual(out.detach().sin(), out.detach().cos())
             tangents.append(forward_ad.unpack_dual(torch.autograd.grad(out, tensors["x"], grad)[0]).tangent)
     torch.testing.assert_close(*tangents)
+
+
+@ops
+def test_vmap_over_backward(device, op):
+    ours, theirs, tensors = pair(op, device)
+    grads, found = torch.randn(3, *theirs(tensors).shape, device=device, dtype=torch.float64), []
+    for out in (ours(tensors), theirs(tensors)):
+        found.append(func.vmap(lambda g, out=out: torch.autograd.grad(out, tensors["x"], g, retain_graph=True))(grads))
+    torch.testing.assert_close(*found)
