@@ -124,7 +124,7 @@ def masked_output_kernel(
         offs_n = first_n + tl.arange(0, BLOCK_N).to(OFFSET)
         a = tl.load(a_ptr + offs_m[:, None] * stride_am + offs_n[None, :] * stride_an, in_m & (offs_n < N)[None, :], 0)
         b = tl.load(b_ptr + offs_n[:, None] * stride_bn + offs_c[None, :] * stride_bc, (offs_n < N)[:, None] & in_c, 0)
-        acc = dot(a.to(THIN), b.to(THIN), acc, TF32)
+        acc = dot(a.to(THIN), b.to(THIN), acc, TF32, WIDE)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + offs_c[None, :], in_c).to(tl.float32)
 
@@ -182,7 +182,7 @@ def both_gradients_kernel(
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
         grad = tl.load(grad_ptr + offs_m[:, None] * N + offs_n[None, :], (offs_m < M)[:, None] & (offs_n < N), 0)
         x, grad = tl.load(x_ptr + offs, inside, 0), grad.to(THIN)
-        grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, WIDE), TF32).to(tl.float32) * scale
+        grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, WIDE), TF32, WIDE).to(tl.float32) * scale
         if ACTIVATION is not None:
             x, grad_x = activate(x.to(tl.float32), grad_x, ACTIVATION)
         x, grad_x = x.to(WIDE), grad_x.to(ROUNDED)

@@ -115,13 +115,15 @@ def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """acc + a @ b, for an accumulator from `zero_sums`."""
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr, RESULT: tl.constexpr = None) -> tl.tensor:
+    """acc + a @ b, for an accumulator from `zero_sums`. RESULT is the dtype that the sum is bound for."""
     if a.dtype != b.dtype:  # added outside the tensor cores, which round towards zero
         acc += _split_dot(a, b)
     elif a.dtype != tl.float32:
         acc = tl.dot(a, b, acc)
-    elif acc.dtype == tl.float32:  # the result is bound for 16 bits
+    elif tl.float16 == RESULT:  # one TF32 rounding is as large as the result's own
+        acc = tl.dot(a, b, acc, input_precision="tf32x3")
+    elif acc.dtype == tl.float32:  # bfloat16 hides it
         acc = tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
     elif TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
         acc += tl.dot(_round_to_tf32(a), _round_to_tf32(b), input_precision="tf32").to(tl.float64)

@@ -180,7 +180,9 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     if not _triton_serves(like) or dtype is torch.float64:
         return False
     inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
-    return math.prod(shape) >= fewest and (shape[drop.bias_dim] if inner == 1 else inner) % 8 == 0
+    return surely(math.prod(shape) >= fewest) and surely(
+        (shape[drop.bias_dim] if surely(inner == 1) else inner) % 8 == 0
+    )
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:

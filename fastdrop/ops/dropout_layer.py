@@ -160,8 +160,9 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     def choose(x: Tensor) -> Keep:
         if may_keep_dropped and dtype.itemsize < source.itemsize and not casts.shares_input:
             return Keep.DROPPED
-        if is_dynamo_compiling():  # a compiled graph writes to no tensor that it keeps
-            return Keep.INPUT if casts.shares_input and needs[0] else Keep.DROPPED if may_keep_dropped else Keep.COPY
+        if is_dynamo_compiling():
+            shares = casts.shares_input and private.is_made_in_graph(x)
+            return Keep.INPUT if shares else Keep.DROPPED if may_keep_dropped else Keep.COPY
         if can_share(x):
             return Keep.LAZY
         # A checkpoint hands over what a second call kept, whose x may have another owner. So both must keep x.

@@ -19,6 +19,7 @@ from fastdrop.backends.library import Linear, rows
 from fastdrop.ops import checks, linear
 from fastdrop.ops.casting import autocast_dtype, cast
 from fastdrop.ops.keeping import Keep, can_share, deciding_late, snapshot
+from fastdrop.runtime import private
 from fastdrop.runtime.drop import Backend, Dims, Drop
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
@@ -43,7 +44,7 @@ class Lora(Op):
     scale: float
     wide: torch.dtype
     thin: torch.dtype
-    stored: tuple[torch.dtype, torch.dtype]  # the dtypes of x and of the adapter
+    adapter: torch.dtype
     keep: Keep
     is_blocked: bool
 
@@ -62,7 +63,7 @@ class Lora(Op):
         low = empty(x, (x.numel() // x.shape[-1], down.shape[0]), self.thin)
         if self.drop.backend is Backend.SHAPES:
             return [empty(x, shape, dtype), low, *snapshot(self.drop, self.keep, x)]
-        source = contiguous(x, None if weight is None else self.wide)
+        source = contiguous(x)
         own = None if weight is None else conform(Linear().forward(source, weight, bias), shape, self.drop.order, dtype)
         out, (kernels, branch) = _sum_into(own, x, shape, dtype), self._kernels()
         operands = source, *map(contiguous, (down, up, up_bias, residual if own is None else own))
@@ -82,7 +83,7 @@ class Lora(Op):
         return grad_x, grad_down, grad_up, grads[0] if self.needs[3] else None, grad_bias, None, None
 
     def _by_kernels(self, key: Tensor, grad: Tensor, x: Any, down: Any, up: Any, weight: Any, low: Any) -> Grads:
-        (for_x, for_down, for_up, _, for_bias), (source, adapter) = self.needs[:5], self.stored
+        (for_x, for_down, for_up, _, for_bias), source, adapter = self.needs[:5], self.wide, self.adapter
         shape, outputs = (*grad.shape[:-1], down.shape[1]) if for_x else (), grad.shape[-1]
         grad_down = empty(grad, (up.shape[1], x.shape[-1]), adapter) if for_down else None
         grad_up = empty(grad, (outputs, low.shape[1]), adapter) if for_up else None
@@ -101,7 +102,12 @@ class Lora(Op):
     def _by_reference(self, key: Tensor, grads: Sequence[Any], *kept: Any) -> Grads:
         """The second and third gradients are those of low and of the kept clone of x."""
         (x, down, up, weight, low), grad, (through_low, through_x) = kept, grads[0], (*grads, None, None)[1:3]
-        (for_x, for_down, for_up, _, for_bias), (source, adapter), thin = self.needs[:5], self.stored, self.thin
+        (for_x, for_down, for_up, _, for_bias), source, adapter, thin = (
+            self.needs[:5],
+            self.wide,
+            self.adapter,
+            self.thin,
+        )
         incoming, grad_x, grad_down = rows(grad).to(thin), None, None
         if for_x or for_down:
             grad_low = incoming @ up.to(thin)
@@ -158,8 +164,8 @@ def _has_kernels(drop: Drop, x: Tensor, down: Tensor, wide: torch.dtype) -> bool
 
 
 def _keep(x: Tensor) -> Keep:
-    if is_dynamo_compiling():  # a compiled graph writes to no tensor that it keeps
-        return Keep.INPUT if x.requires_grad else Keep.COPY
+    if is_dynamo_compiling():
+        return Keep.INPUT if private.is_made_in_graph(x) else Keep.COPY
     return Keep.LAZY if can_share(x) else Keep.COPY
 
 
@@ -205,13 +211,14 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
             return _around_base(scale, drop.p)
 
     factor, is_blocked = float(scale), x.is_cpu and backend is Backend.NATIVE
-    stock_keeps_x = drop.p == 0 and source is adapter is thin
-    fixed = Keep.NOTHING if not needs[1] else Keep.INPUT if stock_keeps_x else None
+    # Under autocast the op is given a cast of x, which is ours to keep, and is all that PEFT would keep.
+    may_keep_x = source is not wide or (drop.p == 0 and source is adapter is thin)
+    fixed = Keep.NOTHING if not needs[1] else Keep.INPUT if may_keep_x else None
     node = deciding_late(
         _keep if fixed is None else lambda x: fixed,
-        lambda keep: Lora(drop, needs, factor, wide, thin, (source, adapter), keep, is_blocked),
+        lambda keep: Lora(drop, needs, factor, wide, thin, adapter, keep, is_blocked),
     )
-    if drop.p > 0 and up_bias is None and (weight is None or not casts):
+    if drop.p > 0 and source is wide and up_bias is None and (weight is None or not casts):
         return node
 
     def prepared(key: Operand, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> Tensor:
@@ -219,6 +226,6 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
         if drop.p == 0:  # a node that is given no key draws one
             key = x.new_empty(1, dtype=torch.int64)
         base = [tensor if tensor is None else cast(tensor, wide) for tensor in base]
-        return node(key, x, down, up, residual, up_bias if up_bias is None else up_bias * factor, *base)
+        return node(key, cast(x, wide), down, up, residual, up_bias if up_bias is None else up_bias * factor, *base)
 
     return prepared

@@ -143,6 +143,7 @@ def _traced(passes: traced.Passes) -> Plan:
     return apply
 
 
+@private.never_compiled  # by itself, that is: Dynamo still traces it from its callers
 def bind(op: Op, *inputs: Operand) -> Plan:
     """The op as a plan that takes a key or None, and then inputs of the same signature as these."""
     if private.is_traced():

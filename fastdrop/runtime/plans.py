@@ -54,6 +54,7 @@ def _forced() -> object:
     return forcing.forced(), torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
+@private.never_compiled  # after a graph break, Dynamo would take up the planner's frames
 def _plan(entry: tuple, tensors: tuple[Any, ...]) -> Plan:
     planner, options, found, forced = entry
     if found is None or any(isinstance(option, Tensor) for option in options):  # a tensor can change

@@ -185,6 +185,28 @@ def surely(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+_answers: list[bool] = []
+
+
+def _look_for_input(context: Any) -> None:
+    examples = [node.meta.get("example_value") for node in context.graph().find_nodes(op="placeholder")]
+    tensor = context.get_local("tensor").as_fake()
+    _answers.append(not any(isinstance(given, Tensor) and _C._is_alias_of(given, tensor) for given in examples))
+
+
+@constant
+def _answer() -> bool:
+    return _answers.pop()
+
+
+def is_made_in_graph(tensor: Tensor) -> bool:
+    """Under Dynamo, whether the graph may keep this: it writes to nothing that it keeps, but its caller may."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_look_for_input)
+    return _answer()
+
+
 @constant
 def memory_budget() -> float:
     region = torch.fx.traceback.get_current_meta().get("custom", {})

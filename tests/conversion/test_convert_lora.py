@@ -98,4 +98,4 @@ def test_qlora(device, dtype, autocast):
     assert is_one_node(twin(x)) or (device, dtype) == ("cuda", F32)
     with torch.autocast(device, BF16, dtype is F32):
         kept = kept_for_backward(lambda: (case.model(x), twin(x)))
-    assert sum(tensor.shape == x.shape for tensor in kept) == 1
+    assert sum(tensor.nbytes for tensor in kept if tensor.shape == x.shape) == x.nbytes

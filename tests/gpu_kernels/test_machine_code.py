@@ -12,6 +12,7 @@ import pytest
 from benchmarks.kernel_report import SHARED_BYTES
 from fastdrop.backends import native
 from fastdrop.kernels import tuning
+from fastdrop.kernels.lora import ONE_READ_RANK
 
 
 def report(arguments):
@@ -94,5 +95,5 @@ def test_the_largest_tiles_fit_in_shared_memory(arch, options):
 @pytest.mark.parametrize("role", sorted({*tuning._NARROW, *tuning._WIDE}))
 def test_the_smallest_chip_has_a_tile_for_every_product(role):
     chip = tuning.Chip(1, min(SHARED_BYTES.values()))
-    for other in (1, 32, 64) if role == "both" else (1, 32, 64, 128, 4096):
+    for other in {"both": (1, 32, 64), "unmasked_both": (1, ONE_READ_RANK)}.get(role, (1, 32, 64, 128, 4096)):
         assert tuning.tiles(role, other, False, role in ("input", "transposed", "window_transposed"), chip), other

@@ -26,13 +26,13 @@ slow = pytest.mark.slow
 
 # Where fastdrop still takes more launches or memory than stock. The test fails once an entry is out of date.
 COPIES = {("sliced", "launches")}  # the kernels read dense tensors, where torch's dropout follows any strides
-COPIES_TWICE = {*COPIES, ("permuted", "launches"), ("permuted", "memory")}  # the gradient too, into x's order
+COPIES_TWICE = {*COPIES, ("permuted", "launches")}  # the gradient too, into x's order
 BEHIND = {
     "dropout": COPIES,
     "narrow": COPIES_TWICE,
     "lora": COPIES_TWICE,
-    "wide": {("permuted", "memory"), ("sliced", "memory")},
-    "upward, fused": {*COPIES, ("permuted", "launches")},
+    "wide": {("sliced", "memory")},
+    "upward, fused": COPIES_TWICE,
     "dropout_conv": COPIES,
     "conv_dropout": {("sliced", "memory")},  # by a copy of the bias
 }
@@ -101,10 +101,7 @@ def test_exact_launches_no_wait_and_no_more_than_stock(arch, monkeypatch, name, 
 
     without_runtime(monkeypatch)
     in_python = {layout: launches(ours(case, t)) for layout, t in tensors.items()}
-    # torch's linear copies a time-first input if the weight's transpose needs a gradient, which below autograd it never
-    # does. There it runs a batched GEMM instead.
-    differing = ["permuted"] if case.op == "dropout_linear" else []
-    assert [layout for layout in LAYOUTS if in_python[layout] != logs[layout]] == differing, (in_python, logs)
+    assert in_python == logs
 
 
 @cases

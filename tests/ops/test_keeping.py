@@ -210,3 +210,34 @@ def test_a_parameter_is_dropped_in_place_without_grad(device):
     weight = torch.ones(99, device=device, requires_grad=True)
     with torch.no_grad():
         assert functional.dropout(weight, inplace=True) is weight and set(weight.tolist()) == {0, 2}
+
+
+ADAPTERS = {
+    "lora": lambda x, down: functional.dropout_lora(x, down, down.t().contiguous()),
+    "compute_dtype": lambda x, down: functional.dropout_linear(x, down, compute_dtype=down.dtype) @ down,
+}
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_compiled_adapters_share_what_the_graph_made_and_copy_what_it_was_given(name, fresh_compiler):
+    x, down, adapter = torch.randn(64, 32, requires_grad=True), torch.randn(2, 32, requires_grad=True), ADAPTERS[name]
+
+    def three(x):
+        h = x * 2
+        return adapter(h, down) + adapter(h, down) + adapter(h, down)
+
+    compiled = torch.compile(three, backend="aot_eager", fullgraph=True)
+    assert x.nbytes <= kept_bytes(lambda: compiled(x), [x]) < 1.5 * x.nbytes
+    compiled, found = torch.compile(lambda h: adapter(h.view(64, 32), down), backend="aot_eager", fullgraph=True), []
+    for add in (torch.Tensor.add, torch.Tensor.add_):
+        torch.manual_seed(1)
+        h = x * 1
+        found.append(torch.autograd.grad(add(h, compiled(h)).sum(), [x, down]))
+    torch.testing.assert_close(*found)
+
+
+def test_an_adapter_under_autocast_keeps_its_input_in_16_bits(device):
+    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((64, 32), (2, 32)))
+    with torch.autocast(device, torch.bfloat16):
+        assert kept_bytes(lambda: ADAPTERS["lora"](x * 1, down)) < 0.7 * x.nbytes
