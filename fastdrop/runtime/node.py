@@ -35,6 +35,11 @@ class _Function(torch.autograd.Function):
         if not is_dynamo_compiling() and private.base_of(results[0]) is not results[0]:
             results[0] = results[0].detach()  # autograd would not let the caller change a view
         if passes.kept:
+            if is_dynamo_compiling():
+                # Dynamo would hand backward what a later write left there. The compiler removes a needless clone.
+                inputs = tuple(
+                    [t.clone() if type(t) is Tensor and i in passes.kept else t for i, t in enumerate(inputs)]
+                )
             tensors = (*inputs, *results, None)
             ctx.save_for_backward(*[tensors[index] for index in passes.kept])
         if len(results) == 1 or is_dynamo_compiling():

@@ -191,7 +191,8 @@ _answers: list[bool] = []
 def _look_for_input(context: Any) -> None:
     examples = [node.meta.get("example_value") for node in context.graph().find_nodes(op="placeholder")]
     tensor = context.get_local("tensor").as_fake()
-    _answers.append(not any(isinstance(given, Tensor) and _C._is_alias_of(given, tensor) for given in examples))
+    is_alias = _C._is_alias_of  # type: ignore[attr-defined]
+    _answers.append(not any(isinstance(given, Tensor) and is_alias(given, tensor) for given in examples))
 
 
 @constant

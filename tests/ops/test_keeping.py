@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from conftest import INDUCTOR
 from oracle import Masked, kept_for_backward, operands, results, stock, storage_address
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -241,3 +242,23 @@ def test_an_adapter_under_autocast_keeps_its_input_in_16_bits(device):
     x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((64, 32), (2, 32)))
     with torch.autocast(device, torch.bfloat16):
         assert kept_bytes(lambda: ADAPTERS["lora"](x * 1, down)) < 0.7 * x.nbytes
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize(  # an input that GELU keeps raises, as in torch
+    ("name", "is_input"), [*((name, is_input) for name in ADAPTERS for is_input in (False, True)), ("gelu", False)]
+)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
+def test_a_write_within_the_compiled_graph(name, is_input, backend, fresh_compiler):
+    x, down = torch.randn(64, 32, requires_grad=True), torch.randn(2, 32, requires_grad=True)
+    branch = ADAPTERS.get(name, lambda h, down: functional.dropout(h, activation="gelu") * down[0])
+
+    def gradients(add):
+        def block(h):
+            h = h if is_input else h * 2
+            return add(h, branch(h, down)).sin()
+
+        torch.manual_seed(1)
+        return torch.autograd.grad(torch.compile(block, backend=backend, fullgraph=True)(x * 1).sum(), [x, down])
+
+    torch.testing.assert_close(gradients(torch.Tensor.add_), gradients(torch.Tensor.add), rtol=1e-4, atol=1e-3)
