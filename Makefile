@@ -36,7 +36,7 @@ kernel-report: $(VENV)/has-bench
 
 $(VENV)/has-%: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]' $(PINS)
-	touch $@
+	touch $@ $(if $(filter test,$*),$(addprefix $(VENV)/has-,bench demo lint))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

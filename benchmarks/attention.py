@@ -5,7 +5,6 @@ python -m benchmarks.attention --tokens 197 --widths 80 --dtypes bfloat16
 """
 
 import argparse
-import csv
 import itertools
 import statistics
 import time
@@ -19,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import measure
-from benchmarks.run import _hardware
+from benchmarks.measure import append_csv
 from fastdrop.functional import scaled_dot_product_attention
 
 CONTENDERS = {
@@ -80,7 +79,7 @@ def run(case: Case, seconds: float) -> dict[str, object]:
         "heads": grad.shape[1],
         **{f"{name}_us": round(statistics.median(samples) * 1e6, 1) for name, samples in times.items()},
         **{f"{name}_kept_bytes": count for name, count in kept.items()},
-        "hardware": _hardware("cpu"),
+        "hardware": measure.hardware("cpu"),
         "versions": f"torch {torch.__version__}",
     }
 
@@ -100,19 +99,15 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="every width, causal and not, beyond 1,024 tokens too")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each case")
     parser.add_argument("--threads", type=int, default=min(8, torch.get_num_threads()))
-    parser.add_argument("--csv", type=Path, help="also write the results here")
+    parser.add_argument("--csv", type=Path, help="append the results here")
     options, rows = parser.parse_args(), []
     torch.set_num_threads(options.threads)
-    print(_hardware("cpu"))
+    print(measure.hardware("cpu"))
     print("dtype     tokens width heads causal       ms      / torch / no dropout   MiB: ours      torch no dropout")
     for case in cases(options):
         rows.append(run(case, options.seconds))
         print(line(rows[-1]), flush=True)
-    if options.csv:
-        with options.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
+    append_csv(options.csv, rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ The null GPU runs no kernel, so its times are the host's alone. `--device cpu` g
 
 import argparse
 import copy
-import csv
 import functools
 import importlib.util
 import itertools
@@ -25,6 +24,7 @@ from torch import Tensor, nn
 
 import fastdrop
 from benchmarks import models
+from benchmarks.measure import append_csv
 from fastdrop import functional
 from fastdrop.runtime import loader, plans
 
@@ -239,12 +239,7 @@ def main() -> None:
     for name in filter(re.compile(options.only).search, CASES[options.device]):
         found = measure(name, options.device, options.rounds)
         print(*(f"{value:<{38 if field == 'case' else 9}}" for field, value in found.items()), flush=True)
-        if options.csv:
-            with options.csv.open("a", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, list(found), lineterminator="\n")
-                if file.tell() == 0:
-                    writer.writeheader()
-                writer.writerow(found)
+        append_csv(options.csv, [found])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ kernel, so its times are the host's alone. Bytes are a count of each launch's op
 
 import argparse
 import copy
-import csv
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 
 import fastdrop
 from benchmarks.host import peak_bytes
-from benchmarks.measure import interleaved
+from benchmarks.measure import append_csv, interleaved
 from benchmarks.traffic import bytes_moved
 
 Step = Callable[[], object]
@@ -168,12 +167,7 @@ def main() -> None:
     for index, row in enumerate(rows(options)):
         for cells in [row, row.values()][index > 0 :]:
             print(*(f"{cell:<13}" for cell in cells), flush=True)
-        if options.csv:
-            with options.csv.open("a", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, list(row), lineterminator="\n")
-                if file.tell() == 0:
-                    writer.writeheader()
-                writer.writerow(row)
+        append_csv(options.csv, [row])
 
 
 if __name__ == "__main__":

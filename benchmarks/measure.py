@@ -1,9 +1,12 @@
-"""Times training steps against each other, and counts what they keep for backward."""
+"""Times training steps against each other, counts what they keep for backward, and writes the results down."""
 
+import csv
+import platform
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -57,3 +60,19 @@ def captured(call: Call) -> Call:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         call()
     return graph.replay
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def append_csv(path: Path | None, rows: list[dict[str, object]]) -> None:
+    if path:
+        with path.open("a", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            if file.tell() == 0:
+                writer.writeheader()
+            writer.writerows(rows)

@@ -1,4 +1,4 @@
-"""Redraws docs/speed.png and the tables in docs/performance.md from the CSV files in benchmarks/results."""
+"""Redraws docs/speed.png and the tables in docs/performance.md from benchmarks/results/*.csv."""
 
 import csv
 import re
@@ -40,7 +40,7 @@ def chart(devices: list[Cases]) -> Figure:
             axes.barh(at, gain - 1, left=1, color="tab:blue" if gain >= 1 else "tab:red")
             axes.annotate(f"{gain:.2f}", (max(gain, 1), at), (3, -3), textcoords="offset points", fontsize=8)
         first = next(iter(cases.values()))[0]
-        title = first["hardware"] + ("\nGPU time, but wall time for models" if first["gpu_us"] else "")
+        title = first["hardware"] + ("\nGPU time" if first["gpu_us"] else "")
         ticks = [0.5, 1, 2, 4, 8, 16]
         axes.set(xscale="log", xlabel="speed-up over the faster of eager and torch.compile", title=title)
         axes.set_xticks(ticks, map(str, ticks))

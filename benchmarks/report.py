@@ -16,7 +16,7 @@ class Results:
     def __init__(self, rows: Rows) -> None:
         self.rows = {row["contender"]: row for row in rows}
         self.ours = "module" if "module" in self.rows else "functional"
-        self.clocks = ["gpu", "wall"] if self.rows[self.ours]["gpu_us"] != "" else ["wall"]
+        self.clocks = [clock for clock in ("gpu", "wall") if self.rows[self.ours].get(f"{clock}_us", "") != ""]
 
     def microseconds(self, name: str, clock: str) -> float:
         return float(self.rows[name][f"{clock}_us"])
@@ -54,6 +54,6 @@ def line(rows: Rows) -> str:
     ratios = [cell(peer, is_ratio=True) for peer in ("eager", "compile", "no_dropout")]
     kept = ", ".join(f"{results.kept_mib(name):.0f}" for name in (results.ours, "eager", "no_dropout"))
     cells = [rows[0]["case"], cell(results.ours), *ratios, cell("functional"), cell("compiled"), kept]
-    if len(results.clocks) > 1:
+    if "gpu" in results.clocks:
         cells.append(cell("elementwise", "in_gemm"))
     return f"| {' | '.join(cells)} |"

@@ -6,10 +6,8 @@ python -m benchmarks.run --op dropout_linear --shape 2048 4096 --outputs 16   # 
 
 import argparse
 import contextlib
-import csv
 import importlib.metadata
 import multiprocessing
-import platform
 import re
 import sys
 import traceback
@@ -25,13 +23,6 @@ from benchmarks.contenders import Setup, set_up, training_step
 from benchmarks.models import MODELS
 
 Row = dict[str, object]
-
-
-def _hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def _prepare(case: Case, device: str) -> tuple[Setup, dict[str, measure.Call]]:
@@ -57,7 +48,7 @@ def _time(case: Case, setup: Setup, calls: dict[str, measure.Call], device: str,
             "wall_us": round(wall[name], 1),
             "gpu_us": round(gpu[name], 1) if gpu else "",
             "kept_bytes": measure.kept_bytes(lambda step=step: step(*setup.inputs), setup.parameters),
-            "hardware": _hardware(device),
+            "hardware": measure.hardware(device),
             "versions": versions,
         }
 
@@ -82,17 +73,8 @@ def _work(cases: list[Case], options: argparse.Namespace, ready: Any = None, tur
                     results = list(_time(case, setup, calls, options.device, options.rounds))
                     print(report.line(results), flush=True)
                     rows += results
-                    _append(options.csv, results)  # at once, so that a time limit loses nothing
+                    measure.append_csv(options.csv, results)  # at once, so that a time limit loses nothing
     return rows
-
-
-def _append(path: Path | None, rows: list[Row]) -> None:
-    if path:
-        with path.open("a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            if file.tell() == 0:
-                writer.writeheader()
-            writer.writerows(rows)
 
 
 @contextlib.contextmanager

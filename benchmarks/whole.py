@@ -8,7 +8,6 @@ memory. Each figure is followed by its ratio to the model with no dropout. `--ro
 
 import argparse
 import copy
-import csv
 import gc
 import importlib.util
 import random
@@ -25,6 +24,7 @@ from torch import Tensor, nn
 import fastdrop
 from benchmarks import measure, models
 from benchmarks.host import peak_bytes
+from benchmarks.measure import append_csv
 
 LENGTHS = (128, 512, 1024)
 BASELINE = "no dropout"
@@ -139,12 +139,7 @@ def main() -> None:
                 print(f"{name} is skipped: it needs {error.name}")
                 break
             print(_line(rows), flush=True)
-            if options.csv:
-                with options.csv.open("a", newline="", encoding="utf-8") as file:
-                    writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-                    if file.tell() == 0:
-                        writer.writeheader()
-                    writer.writerows(rows)
+            append_csv(options.csv, rows)
 
 
 if __name__ == "__main__":
