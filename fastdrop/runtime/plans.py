@@ -41,6 +41,11 @@ def run(planner: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[A
     """planner(*tensors, *options)(*tensors), with the planner called once for each signature."""
     if is_dynamo_compiling():
         return planner(*tensors, *options)(*tensors)
+    return _run_cached(planner, tensors, options)
+
+
+@private.never_compiled  # where Dynamo has given up on the caller, it would take up each frame below
+def _run_cached(planner: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     entry = planner, options, signature(*tensors), _forced() if forcing.blocks else None
     try:
         plan = _plans[entry]
@@ -54,7 +59,6 @@ def _forced() -> object:
     return forcing.forced(), torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
-@private.never_compiled  # after a graph break, Dynamo would take up the planner's frames
 def _plan(entry: tuple, tensors: tuple[Any, ...]) -> Plan:
     planner, options, found, forced = entry
     if found is None or any(isinstance(option, Tensor) for option in options):  # a tensor can change

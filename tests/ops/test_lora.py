@@ -164,10 +164,11 @@ def test_three_adapters_keep_one_input(device, backend, rank, fresh_compiler):
     adapters = [operands(device, BF16, F32, rank, "weight", x.shape) for _ in range(3)]
 
     def attention(x):
+        x = x * 2
         return [ours(**adapter | {"x": x}) for adapter in adapters]
 
     function = torch.compile(attention, backend=backend, fullgraph=True) if backend else attention
-    kept = kept_for_backward(lambda: function(x * 1))
+    kept = kept_for_backward(lambda: function(x))
     assert [(t.shape, t.dtype) for t in kept if t.numel() == x.numel()] == [(x.shape, BF16)]
 
 
