@@ -29,7 +29,6 @@ class HostKeyOp(Op):
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    @private.never_compiled  # by itself, that is: Dynamo still traces it from its callers
     def forward(ctx: Any, passes: Any, key: Key, *inputs: Operand) -> Any:
         results = passes.results(key, *inputs)
         ctx.passes, ctx.key = passes, key  # no saved tensor, because a hook that compresses those would change it
@@ -149,7 +148,6 @@ def _traced(passes: traced.Passes) -> Plan:
     return apply
 
 
-@private.never_compiled
 def bind(op: Op, *inputs: Operand) -> Plan:
     """The op as a plan that takes a key or None, and then inputs of the same signature as these."""
     if private.is_traced():

@@ -37,15 +37,11 @@ def _signature(*tensors: Any) -> object:
 signature: Callable[..., object] = _signature  # the loader puts the runtime's here
 
 
+@private.never_compiled  # by itself, that is: Dynamo traces it from its caller, or else leaves the whole call eager
 def run(planner: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     """planner(*tensors, *options)(*tensors), with the planner called once for each signature."""
     if is_dynamo_compiling():
         return planner(*tensors, *options)(*tensors)
-    return _run_cached(planner, tensors, options)
-
-
-@private.never_compiled  # where Dynamo has given up on the caller, it would take up each frame below
-def _run_cached(planner: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     entry = planner, options, signature(*tensors), _forced() if forcing.blocks else None
     try:
         plan = _plans[entry]
