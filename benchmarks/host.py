@@ -29,6 +29,7 @@ from fastdrop import functional
 from fastdrop.runtime import loader, plans
 
 Step = Callable[[], object]
+LENGTHS = range(100, 131)
 
 
 class Pair(NamedTuple):
@@ -157,9 +158,9 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "encoder layer, norm first": lambda: modules(PRE_NORM, (7, 197, 384)),
         "decoder layer": lambda: modules(DECODER, TOKENS, TOKENS),
         "BERT-base": lambda: library("bert"),
-        "BERT-base, new lengths": lambda: library("bert", range(100, 131)),
+        "BERT-base, new lengths": lambda: library("bert", LENGTHS),
         "Llama with LoRA": lambda: library("llama_lora", batch=8),
-        "Llama with LoRA, new lengths": lambda: library("llama_lora", range(100, 131), 8),
+        "Llama with LoRA, new lengths": lambda: library("llama_lora", LENGTHS, 8),
         "decoder layer, compiled": lambda: modules(DECODER, TOKENS, TOKENS, compiled=True),
         "feed-forward, compiled": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP, compiled=True),
         "enable: dropout": lambda: enabled(lambda: stock_step(DROP, TOKENS)),
@@ -217,7 +218,8 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
     found: dict[str, object] = {"case": name, "device": device, "runtime": "C++" if loader.runtime() else "Python"}
     found |= {"stock_us": round(microseconds, 1), "time": round(ratio, 2), "launches": "", "peak": ""}
     if device == "cuda":
-        found["peak"] = round((peak_bytes(pair.ours) or 1) / (peak_bytes(pair.stock) or 1), 2)
+        peaks = [max(peak_bytes(step) for _ in LENGTHS) or 1 for step in pair]  # both then see the longest
+        found["peak"] = round(peaks[0] / peaks[1], 2)
         if importlib.util.find_spec("nullgpu"):
             found["launches"] = "{}/{}".format(
                 *(len(importlib.import_module("nullgpu").launches(step)) for step in pair)
