@@ -109,7 +109,7 @@ def dropout_lora(
 ) -> Tensor:
     """residual + scale * linear(linear(dropout(x), down), up).
 
-    `down` and `up` may have another dtype than x. The products then run in theirs, and the result has x's.
+    `down` and `up` may have another dtype than x. The matmuls then run in theirs, and the result has x's.
     """
     return run(lora.plan, (key, x, down, up, residual, None, None, None), (scale, p, training))
 

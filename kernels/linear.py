@@ -19,7 +19,7 @@ from fastdrop.runtime.recorder import contiguous, empty
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """The mask on S, which p=0 leaves out, and the arithmetic."""
 
     drop: Drop
@@ -46,7 +46,7 @@ class Product(NamedTuple):
 
 
 def masked_input(
-    product: Product,
+    gemm: Gemm,
     s: Tensor,
     saved: Tensor | None,
     b: Tensor,
@@ -59,16 +59,16 @@ def masked_input(
     """out = S @ B + bias, or if `transposed` S.T @ B, and then `sums` gets S's column sums. out is a dense matrix."""
     C, (R, N) = s.shape[-1], out.shape
     M, K = s.numel() // C, b.shape[0]
-    constants = {"TRANSPOSED": transposed, **product.constants(s, b, R * N)}
+    constants = {"TRANSPOSED": transposed, **gemm.constants(s, b, R * N)}
 
     def run(tile: tuning.Tile) -> None:
         block_r, block_k = (tile.columns, tile.rows) if transposed else (tile.rows, tile.columns)
         tiles = tuning.cdiv(R, block_r) * tuning.cdiv(N, tile.other)
-        parts, part_length = product.split(K, block_k, tiles, tile)
+        parts, part_length = gemm.split(K, block_k, tiles, tile)
         results = terms = [out, sums]
-        if parts > 1 or product.steady:  # each part writes its own row, so the order of the sum is fixed
+        if parts > 1 or gemm.steady:  # each part writes its own row, so the order of the sum is fixed
             terms = [None if r is None else empty(s, (parts, r.numel()), torch.float32) for r in results]
-        arguments = saved, b, bias, *terms, product.key, M, C, N, *b.stride(), *out.stride(), part_length
+        arguments = saved, b, bias, *terms, gemm.key, M, C, N, *b.stride(), *out.stride(), part_length
         launch.launch(masked_input_kernel, tiles * parts, s, *arguments, **constants, **tile.constants())
         for result, slices in zip(results, terms, strict=True):
             if result is not None and slices is not None and slices is not result:
@@ -78,7 +78,7 @@ def masked_input(
 
 
 def masked_output(
-    product: Product,
+    gemm: Gemm,
     a: Tensor,
     b: Tensor,
     s: Tensor,
@@ -89,26 +89,26 @@ def masked_output(
     backward: bool = False,
 ) -> None:
     (M, N), C = a.shape, b.shape[1]
-    constants = {"BACKWARD": backward, **product.constants(s, b, extent(a))}
+    constants = {"BACKWARD": backward, **gemm.constants(s, b, extent(a))}
 
     def run(tile: tuning.Tile) -> None:
         grid = tuning.cdiv(M, tile.rows) * tuning.cdiv(C, tile.columns)
-        pointers, sizes = (a, b, bias, residual, saved, s, product.key), (M, C, N, *a.stride(), *b.stride())
+        pointers, sizes = (a, b, bias, residual, saved, s, gemm.key), (M, C, N, *a.stride(), *b.stride())
         launch.launch(masked_output_kernel, grid, *pointers, *sizes, **constants, **tile.constants())
 
     tuning.tuned("output", constants, (M, C, N), (a, None, b), run)
 
 
-def _both_gradients(product: Product, operands: Operands, grad_x: Tensor, grad_weight: Tensor, added: Operand) -> None:
+def _both_gradients(gemm: Gemm, operands: Operands, grad_x: Tensor, grad_weight: Tensor, added: Operand) -> None:
     grad, x, weight = map(contiguous, operands)
     (N, C), M = weight.shape, x.numel() // weight.shape[1]
-    constants = product.constants(x, weight, M * N)
+    constants = gemm.constants(x, weight, M * N)
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
-        parts, part_length = product.split(M, tile.rows, tiles, tile)
+        parts, part_length = gemm.split(M, tile.rows, tiles, tile)
         terms = empty(x, (parts, N * C), torch.float32)
-        arguments = x, grad, weight, added, grad_x, terms, product.key, M, C, N, part_length
+        arguments = x, grad, weight, added, grad_x, terms, gemm.key, M, C, N, part_length
         launch.launch(both_gradients_kernel, tiles * parts, *arguments, **constants, **tile.constants())
         add_terms(terms, N * C, grad_weight)
 
@@ -116,34 +116,34 @@ def _both_gradients(product: Product, operands: Operands, grad_x: Tensor, grad_w
 
 
 def masked_input_backward(
-    product: Product, operands: Operands, grad_x: Operand, grad_weight: Operand, added: Operand = None
+    gemm: Gemm, operands: Operands, grad_x: Operand, grad_weight: Operand, added: Operand = None
 ) -> None:
     """The gradients of S @ weight.T. `added` goes into grad_x, and may be grad_x."""
     grad, x, weight = operands
     if grad_x is not None and grad_weight is not None and weight.shape[0] <= NARROW:
-        return _both_gradients(product, operands, grad_x, grad_weight, added)
+        return _both_gradients(gemm, operands, grad_x, grad_weight, added)
     if grad_x is not None:
-        saved = None if product.drop.activation is None else x
-        masked_output(product, rows(grad), weight, grad_x, saved, residual=added, backward=True)
+        saved = None if gemm.drop.activation is None else x
+        masked_output(gemm, rows(grad), weight, grad_x, saved, residual=added, backward=True)
     if grad_weight is not None:
-        masked_input(product, x, None, rows(grad), grad_weight.t(), transposed=True)
+        masked_input(gemm, x, None, rows(grad), grad_weight.t(), transposed=True)
 
 
 def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
-    masked_input(Product(drop, key, out.dtype, out.dtype), x, None, weight.t(), rows(out), bias=bias)
+    masked_input(Gemm(drop, key, out.dtype, out.dtype), x, None, weight.t(), rows(out), bias=bias)
 
 
 def dropout_layer_backward(
     drop: Drop, _: Linear, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
 ) -> None:
     dtype = operands[0].dtype
-    masked_input_backward(Product(drop, key, dtype, dtype), operands, grad_x, grad_weight)
+    masked_input_backward(Gemm(drop, key, dtype, dtype), operands, grad_x, grad_weight)
 
 
 def layer_dropout(drop: Drop, _: Linear, key: Tensor, operands: Operands, out: Tensor, saved: Operand = None) -> None:
     x, weight, bias, residual = operands
-    product = Product(drop, key, weight.dtype, weight.dtype)
-    masked_output(product, rows(x), weight.t(), out, saved, bias=bias, residual=residual)
+    gemm = Gemm(drop, key, weight.dtype, weight.dtype)
+    masked_output(gemm, rows(x), weight.t(), out, saved, bias=bias, residual=residual)
 
 
 def layer_dropout_backward(
@@ -151,8 +151,8 @@ def layer_dropout_backward(
 ) -> None:
     grad, saved, x, weight = operands
     dtype = (weight if x is None else x).dtype
-    product = Product(drop, key, dtype, dtype)
+    gemm = Gemm(drop, key, dtype, dtype)
     if grad_x is not None:
-        masked_input(product, grad, saved, weight, rows(grad_x))
+        masked_input(gemm, grad, saved, weight, rows(grad_x))
     if grad_weight is not None:
-        masked_input(product, grad, saved, rows(x), grad_weight, transposed=True, sums=grad_bias)
+        masked_input(gemm, grad, saved, rows(x), grad_weight, transposed=True, sums=grad_bias)

@@ -8,7 +8,7 @@ from fastdrop.backends.branch import Branch
 from fastdrop.backends.library import rows
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import kernel
-from fastdrop.kernels.linear import Product, masked_input, masked_input_backward, masked_output
+from fastdrop.kernels.linear import Gemm, masked_input, masked_input_backward, masked_output
 from fastdrop.kernels.sums import add_terms
 from fastdrop.kernels.tile import dot
 from fastdrop.runtime.drop import Drop
@@ -60,15 +60,15 @@ def up_gradients_kernel(
     tl.store(up_terms_ptr + part * C * N + offs_up, acc, in_up)
 
 
-def _up_gradients(product: Product, operands: Operands, grad_low: Tensor, grad_up: Tensor) -> None:
+def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Tensor) -> None:
     grad, low, up = operands
     M, (C, N) = low.shape[0], up.shape
-    constants = product.constants(grad, up, M * N)
+    constants = gemm.constants(grad, up, M * N)
     types = {name: constants[name] for name in ("WIDE", "THIN", "OFFSET")}
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
-        parts, part_length = product.split(M, tile.rows, tiles, tile)
+        parts, part_length = gemm.split(M, tile.rows, tiles, tile)
         low_terms, up_terms = empty(grad, (tiles, M * N), torch.float32), empty(grad, (parts, C * N), torch.float32)
         arguments = grad, low, up, low_terms, up_terms, M, C, N, part_length
         launch.launch(up_gradients_kernel, tiles * parts, *arguments, **types, **tile.constants())
@@ -78,12 +78,12 @@ def _up_gradients(product: Product, operands: Operands, grad_low: Tensor, grad_u
     tuning.tuned("unmasked_both", constants, (M, C, N), (grad, None, up), run)
 
 
-def _down(branch: Branch, key: Tensor) -> Product:
-    return Product(branch.drop, key, branch.wide, branch.thin, branch.scale, steady=True)
+def _down(branch: Branch, key: Tensor) -> Gemm:
+    return Gemm(branch.drop, key, branch.wide, branch.thin, branch.scale, steady=True)
 
 
-def _up(branch: Branch, key: Tensor) -> Product:
-    return Product(Drop(0.0), key, branch.wide, branch.thin, steady=True)
+def _up(branch: Branch, key: Tensor) -> Gemm:
+    return Gemm(Drop(0.0), key, branch.wide, branch.thin, steady=True)
 
 
 def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor) -> None:
@@ -93,19 +93,19 @@ def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tens
 
 
 def lora_up_backward(branch: Branch, key: Tensor, operands: Operands, results: Operands) -> None:
-    (grad, low, up), (grad_low, grad_up, grad_bias), product = operands, results, _up(branch, key)
+    (grad, low, up), (grad_low, grad_up, grad_bias), gemm = operands, results, _up(branch, key)
     has_both = grad_low is not None and grad_up is not None and grad_bias is None
     if has_both and up.shape[1] <= ONE_READ_RANK and branch.wide.itemsize == 2:
-        return _up_gradients(product, operands, grad_low, grad_up)
+        return _up_gradients(gemm, operands, grad_low, grad_up)
     # With no cast to fuse, torch's GEMM does as well in one launch.
     if grad_low is not None and grad.dtype is up.dtype is grad_low.dtype:
         call(_MM_INTO, rows(grad), up, grad_low)
     elif grad_low is not None:
-        masked_input(product, grad, None, up, grad_low)
+        masked_input(gemm, grad, None, up, grad_low)
     if grad_up is not None and grad_bias is None and grad.dtype is low.dtype is grad_up.dtype:
         call(_MM_INTO, rows(grad).t(), low, grad_up)
     elif grad_up is not None:
-        masked_input(product, grad, None, low, grad_up, transposed=True, sums=grad_bias)
+        masked_input(gemm, grad, None, low, grad_up, transposed=True, sums=grad_bias)
 
 
 def lora_down_backward(branch: Branch, key: Tensor, operands: Operands, results: Operands, added: Operand) -> None:
