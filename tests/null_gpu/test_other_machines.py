@@ -30,6 +30,9 @@ def no_c_compiler(monkeypatch, tmp_path):
     drivers = importlib.import_module("triton").runtime.driver
     for name in ("_active", "_default"):
         monkeypatch.setattr(drivers, name, None)
+    build = importlib.import_module("triton.runtime.build")
+    if finder := getattr(build, "_find_compiler", None):  # newer versions remember the compiler that they first found
+        monkeypatch.setattr(build, "_find_compiler", finder.__wrapped__)
     monkeypatch.setenv("CC", "/absent/cc")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
