@@ -1,12 +1,8 @@
-"""torch's own functions under `enable`, and `python -m fastdrop`."""
+"""torch's own functions under `enable`."""
 
-import os
-import subprocess
-import sys
 import threading
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,13 +16,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fastdrop
-from fastdrop import __main__ as command
 from fastdrop import functional
 from fastdrop.backends import rule
 from fastdrop.ops.aten import COMPILED_FROM
 
 pytestmark = pytest.mark.torch_version
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
@@ -471,58 +465,3 @@ def test_graphs_on_disk_are_kept_apart(fresh_compiler):
     assert [ours for ours, _ in found] == [False, True] * 2 and found[2][1] and found[3][1]
     fastdrop.disable()
     assert torch.compiler.config.cache_key_tag == tag
-
-
-PROGRAM = """
-import sys, torch, beside
-node = torch.nn.functional.dropout(torch.ones(4, requires_grad=True)).grad_fn
-print(__name__, node.name(), sys.argv[1:], sys.argv[0] == __file__)
-"""
-PRINTED = "__main__ FastdropDropoutBackward ['-m', '--lr', '1'] True\n"
-
-
-@pytest.fixture
-def script(tmp_path, monkeypatch):
-    (tmp_path / "beside.py").touch()
-    (tmp_path / "train.py").write_text(PROGRAM)
-    monkeypatch.setattr(sys, "argv", sys.argv[:])
-    monkeypatch.setattr(sys, "path", ["", *sys.path])
-    yield tmp_path / "train.py"
-    sys.modules.pop("beside", None)
-
-
-def test_a_script_runs_under_enable(script, capsys):
-    assert command.main([str(script), "-m", "--lr", "1"]) == 0
-    assert capsys.readouterr().out == PRINTED
-
-
-def test_a_module_runs_under_enable(script, capsys):
-    sys.path[0] = str(script.parent)
-    assert command.main(["-m", "train", "-m", "--lr", "1"]) == 0
-    assert capsys.readouterr().out == PRINTED
-
-
-def test_a_scripts_exit_status_is_passed_on(script):
-    script.write_text("raise SystemExit(3)")
-    with pytest.raises(SystemExit, match="3"):
-        command.main([str(script)])
-
-
-@pytest.mark.parametrize(("arguments", "message"), [(["-m"], "usage"), (["-x"], "usage"), (["absent.py"], "no file")])
-def test_a_bad_command_line_is_explained(arguments, message, capsys):
-    assert command.main(arguments) == 2
-    assert message in capsys.readouterr().err and not fastdrop.is_enabled()
-
-
-def test_no_arguments_run_the_self_check(monkeypatch):
-    monkeypatch.setattr(command.selfcheck, "main", lambda: 7)
-    assert command.main([]) == 7 and not fastdrop.is_enabled()
-
-
-@pytest.mark.slow
-def test_torchrun_starts_each_rank_under_enable(script):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    line = [*torchrun, "--nproc-per-node=2", "-m", "fastdrop", str(script), "-m", "--lr", "1"]
-    done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("FastdropDropoutBackward") == 2
