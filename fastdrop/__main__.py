@@ -10,9 +10,8 @@ from fastdrop import enable, selfcheck
 
 
 def _run_script(path: str) -> None:
-    if not getattr(
-        sys.flags, "safe_path", False
-    ):  # `-m` put the working directory first, where python puts the script's
+    # `-m` put the working directory first, where python puts the script's.
+    if not getattr(sys.flags, "safe_path", False):
         sys.path[:1] = [] if os.path.isdir(path) else [os.path.dirname(os.path.realpath(path))]
     runpy.run_path(os.path.abspath(path), run_name="__main__")
 

@@ -110,7 +110,7 @@ def kind_of(step: Any, kind: int) -> int:
     cls, state = type(step), step.__dict__
     if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
         return OTHER
-    if cls.forward is not FORWARDS[cls] or (state.get(COMPILED_CALL)):
+    if cls.forward is not FORWARDS[cls] or state.get(COMPILED_CALL):
         return OTHER
     if "forward" in state:
         own = state["forward"]
