@@ -6,7 +6,7 @@ ARGS ?=
 # Which tests run, as for `pytest -m`. ARGS=--exhaustive runs every combination of their parameters.
 MARKS ?= not slow
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cuda/*.*) csrc/runtime/launcher.h
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/*.* csrc/cuda/*.*) csrc/runtime/launcher.h
 
 .PHONY: test lint demo bench bench-host kernel-report
 

@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "kernels.h"
 #include "launch.h"
+#include "narrow.h"
 
 namespace py = pybind11;
 using namespace fastdrop;
@@ -32,11 +33,11 @@ Broadcast make_broadcast(const Runs& runs, uint64_t elements) {
 
 // Of x, bias, residual, grad, out and grad_x, `given` says which exist.
 Job make_job(std::array<bool, 6> given, uint64_t size, std::array<int, 3> codes, std::pair<uint64_t, double> rate,
-             const Runs& mask, const Runs& bias, uint64_t first, bool aligned) {
+             const Runs& mask, const Runs& bias, bool aligned) {
   const auto mark = [&](int i) { return reinterpret_cast<void*>(uintptr_t(given[i])); };
   return {{}, mark(0), mark(1), mark(2), mark(3), mark(4), mark(5),
           {size, DType(codes[0]), DType(codes[1]), Activation(codes[2]), rate.first, rate.second,
-           make_broadcast(mask, size), make_broadcast(bias, size), first, aligned}};
+           make_broadcast(mask, size), make_broadcast(bias, size), aligned}};
 }
 
 // The sizes are in AttentionJob's order, and the codes are its dtype and mask_kind.
@@ -50,6 +51,16 @@ AttentionLaunch make_attention(std::array<int64_t, 7> sizes, std::array<int, 2> 
     operand = {nullptr, strides[i][0], strides[i][1], strides[i][2], strides[i][3]};
   });
   return {{}, {}, job};
+}
+
+// The sizes are in NarrowJob's order, and the codes are its format and activation. `types` has each operand's dtype.
+NarrowJob make_narrow(std::array<int64_t, 3> sizes, std::array<int, 2> codes, uint64_t threshold, double factor,
+                      std::array<int, NarrowJob::kOperands> types, std::array<int64_t, 2> weight_strides,
+                      std::array<int64_t, 2> grad_weight_strides) {
+  NarrowJob job{{}, {}, {}, sizes[0], sizes[1], sizes[2], DType(codes[0]), Activation(codes[1]), threshold, factor,
+                {weight_strides[0], weight_strides[1]}, {grad_weight_strides[0], grad_weight_strides[1]}};
+  for (int i = 0; i < NarrowJob::kOperands; ++i) job.types[i] = DType(types[i]);
+  return job;
 }
 
 template <class AnyJob>
@@ -71,7 +82,7 @@ Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device
 
 struct Build {
   const char* name;
-  HostKernel elementwise, attention, attention_backward;
+  HostKernel elementwise, narrow, attention, attention_backward;
 };
 
 // The CPU builds that this processor can run, best first.
@@ -79,15 +90,15 @@ std::vector<Build> builds() {
   std::vector<Build> found;
 #ifdef FD_X86
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", avx512::elementwise, avx512::attention, avx512::attention_backward});
+    found.push_back({"avx512", avx512::elementwise, avx512::narrow, avx512::attention, avx512::attention_backward});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", avx2::elementwise, avx2::attention, avx2::attention_backward});
+    found.push_back({"avx2", avx2::elementwise, avx2::narrow, avx2::attention, avx2::attention_backward});
   }
 #endif
-  found.push_back({"portable", portable::elementwise, portable::attention, portable::attention_backward});
+  found.push_back({"portable", portable::elementwise, portable::narrow, portable::attention, portable::attention_backward});
 #ifdef FD_CUDA
-  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::attention, portable::attention_backward});
+  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::narrow, portable::attention, portable::attention_backward});
 #endif
   return found;
 }
@@ -135,14 +146,17 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Job>(module, "Job", py::module_local()).def(py::init(&make_job));
   py::class_<AttentionLaunch>(module, "AttentionJob", py::module_local()).def(py::init(&make_attention));
-  py::dict elementwise, attention;
+  py::class_<NarrowJob>(module, "NarrowJob", py::module_local()).def(py::init(&make_narrow));
+  py::dict elementwise, narrow, attention;
   for (const Build& build : builds()) {
     elementwise[build.name] = py::cpp_function([build](const Job& job) { return callable({words_of(job), 6, build.elementwise}); });
+    narrow[build.name] = py::cpp_function([build](const NarrowJob& job) { return callable({words_of(job), job.kOperands, build.narrow}); });
     attention[build.name] = py::cpp_function([build](const AttentionLaunch& job, bool backward) {
       return callable({words_of(job), job.kOperands, backward ? build.attention_backward : build.attention});
     });
   }
   module.attr("elementwise") = elementwise;
+  module.attr("narrow") = narrow;
   module.attr("attention") = attention;
 #ifdef FD_CUDA
   module.def("cuda_module", [](int device) { return Module(cuda::image(), device); });

@@ -91,8 +91,7 @@ struct Settings {
   uint64_t threshold;  // p * 2^48
   double scale;
   Broadcast mask, bias;
-  uint64_t first;  // a multiple of 256 that a CPU adds to each position, so that it can take a tensor in parts
-  bool aligned;    // whether every operand starts at a multiple of 16 bytes
+  bool aligned;  // whether every operand starts at a multiple of 16 bytes
 
   FD_INLINE bool elementwise() const { return mask.runs[0].size.value == size; }
 };

@@ -7,19 +7,22 @@
 
 namespace fastdrop {
 
-// Attention throws std::bad_alloc if there is no room for scratch.
+// The matrix kernels throw std::bad_alloc if there is no room for scratch.
 namespace portable {
 void elementwise(const void* block, int threads);
+void narrow(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace portable
 namespace avx2 {
 void elementwise(const void* block, int threads);
+void narrow(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace avx2
 namespace avx512 {
 void elementwise(const void* block, int threads);
+void narrow(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace avx512

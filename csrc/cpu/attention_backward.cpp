@@ -153,7 +153,7 @@ class Backward {
   const Schedule& schedule_;
   const AttentionJob& job_;
   Scores<T, Format> scores_;
-  TileMask mask_;
+  ScoreMask mask_;
   const Matrix<A> grads_, grad_out_rows_, grad_query_;
   const Panels<A> grad_out_, queries_, keys_;
   Transposed<Format> values_;

@@ -1,15 +1,15 @@
 // Attention's forward pass with an online softmax (Dao et al., 2022). The build compiles this once for each
 // instruction set, as FD_ISA.
 #include "../kernels.h"
+#include "attention/score_mask.h"
 #include "attention/scores.h"
-#include "attention/tile_mask.h"
 
 namespace fastdrop {
 namespace {
 
 // Replaces a strip's scores by keep * e^(score - shift), packed, and returns each row's sum from before the drop.
 template <class Format, class A>
-FD_NOINLINE Vector<A> weigh(Matrix<A> scores, const TileMask& mask, int64_t first, int64_t rows, int64_t keys,
+FD_NOINLINE Vector<A> weigh(Matrix<A> scores, const ScoreMask& mask, int64_t first, int64_t rows, int64_t keys,
                             Vector<A> shifts) {
   Vector<A> sums[kLanes<A>];
   for (int64_t i = 0; i < kLanes<A>; ++i) {
@@ -87,7 +87,7 @@ class Forward {
   const Schedule& schedule_;
   const AttentionJob& job_;
   Scores<T, Format> scores_;
-  TileMask mask_;
+  ScoreMask mask_;
   const Panels<A> values_;
   const Matrix<A> out_;
   A peaks_[round_up(kBlockRows, kLanes<A>)], totals_[round_up(kBlockRows, kLanes<A>)];

@@ -4,12 +4,11 @@
 #include "../activation.h"
 #include "../kernels.h"
 #include "mask.h"
+#include "parallel.h"
 
 namespace fastdrop {
 namespace {
 
-// Torch's own limit. Threads that start below it would hang torch's ops in a child that is forked later.
-constexpr uint64_t kMostSerial = 1 << 15;
 constexpr int kPrefetchBytes = 2048;
 
 template <class In, class Out>
@@ -115,8 +114,7 @@ void run(const Job& job, int threads) {
 
   const uint64_t chunks = (settings.size + kChunk - 1) / kChunk;
   if (threads == 1 || settings.size <= kMostSerial) return work(0, chunks);
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int part = 0; part < threads; ++part) work(chunks * part / threads, chunks * (part + 1) / threads);
+  parallel(threads, threads, [&](int part) { work(chunks * part / threads, chunks * (part + 1) / threads); });
 }
 
 }  // namespace

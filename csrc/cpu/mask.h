@@ -146,7 +146,7 @@ class Mask {
   __attribute__((noinline)) const int16_t* window(uint64_t first) {
     const int slot = settings_.elementwise() ? 0 : first / kChunk % kWindows;
     int16_t* flags = windows_ + slot * kChunk;
-    if (ends_[slot] != first + kChunk) draw_chunk(key_, settings_.threshold, settings_.first + first, flags);
+    if (ends_[slot] != first + kChunk) draw_chunk(key_, settings_.threshold, first, flags);
     ends_[slot] = first + kChunk;
     return flags;
   }

@@ -51,6 +51,13 @@ def instruction_set() -> str:
 
 
 @cache
+def is_outrun_by_torch(dtype: torch.dtype) -> bool:
+    """Whether torch's GEMM has wider instructions for this dtype than the CPU's kernels here."""
+    has_amx = dtype.itemsize == 2 and torch.cpu.get_capabilities().get("amx_bf16", False)
+    return has_amx or instruction_set() == "portable"
+
+
+@cache
 def _cuda_module(index: int) -> Any:
     return C.cuda_module(index)
 
@@ -66,21 +73,20 @@ def why_not(device: torch.device) -> str | None:
         return "fastdrop was built without nvcc"
     try:
         # The driver loads lazily, so only a kernel shows whether the machine code suits the chip.
-        C.cuda_elementwise(C.Job([False] * 6, 1, (0, 0, 0), (0, 1), (), (), 0, False), _cuda_module(device.index))
+        C.cuda_elementwise(C.Job([False] * 6, 1, (0, 0, 0), (0, 1), (), (), False), _cuda_module(device.index))
     except RuntimeError as error:
         return f"the CUDA build does not load on this driver and GPU ({error})"
     return None
 
 
-def elementwise(drop: Drop, key: Tensor, operands: Operands, first: int = 0) -> None:
-    """Only a CPU takes `first`, the position of the first element."""
+def elementwise(drop: Drop, key: Tensor, operands: Operands) -> None:
     layouts = [layout_of(operand) for operand in operands]
     x, other = operands.x, layouts[3] or layouts[4]
     assert other is not None
     codes = DTYPES.index(x.dtype), DTYPES.index(other.dtype), ACTIVATIONS.index(drop.activation)
     runs = mask_runs(x.shape, drop), () if operands.bias is None else bias_runs(x.shape, drop)
     given, aligned = [bool(layout) for layout in layouts], all(layout.aligned for layout in layouts if layout)
-    job = C.Job(given, x.numel(), codes, (threshold(drop.p), scale(drop.p)), *runs, first, aligned)
+    job = C.Job(given, x.numel(), codes, (threshold(drop.p), scale(drop.p)), *runs, aligned)
     launch = (
         C.cuda_elementwise(job, _cuda_module(x.device.index)) if x.is_cuda else C.elementwise[instruction_set()](job)
     )

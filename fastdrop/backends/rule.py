@@ -20,7 +20,6 @@ from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.op import named
 from fastdrop.runtime.private import surely
 
-BLOCKED_FROM = 2**21  # elements; a smaller temporary stays in cache as it is
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 SKIPS_FROM = 128  # channels of a convolution on a CPU
 WIDEST_NORM = 8192  # a row must fit in registers
@@ -34,7 +33,7 @@ class Method(Enum):
     GEMM = "fastdrop.kernels.linear"
     CONV = "fastdrop.kernels.conv"
     SKIP = "fastdrop.backends.skip"
-    BLOCKED = "fastdrop.backends.blocked"
+    NARROW = "fastdrop.backends.narrow"
 
     def kernels(self) -> Any:
         return importlib.import_module(self.value)
@@ -141,6 +140,23 @@ def is_narrow(layer: Layer, weight: Tensor) -> bool:
     return isinstance(layer, Linear) and 0 < weight.shape[0] <= NARROW
 
 
+@private.constant
+def _is_outrun(dtype: torch.dtype) -> bool:
+    return native.is_outrun_by_torch(dtype)
+
+
+def cpu_multiplies(rank: int, dtype: torch.dtype) -> bool:
+    """Whether the CPU's narrow kernel gains. At a low rank its time is in the memory and the mask, not the products."""
+    return forced() is Backend.NATIVE or not _is_outrun(dtype) or surely(rank <= 16)
+
+
+def _narrow_pays(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """A few rows do not repay packing a large weight, and many short ones waste most of each vector."""
+    outputs, width = weight.shape
+    is_small = surely(x.numel() <= 2**12) and surely(weight.numel() <= 2**12)
+    return cpu_multiplies(outputs, dtype) and (is_small or (surely(width >= 64) and surely(x.numel() >= 8 * width)))
+
+
 def before(
     drop: Drop, layer: Layer, key: Tensor | None, x: Tensor, weight: Tensor, dtype: torch.dtype
 ) -> Method | None:
@@ -149,13 +165,8 @@ def before(
     if x.is_cpu and drop.backend is Backend.NATIVE:
         if skippable and surely(x.numel() > 0) and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
             return Method.SKIP
-        blocks = (
-            is_narrow(layer, weight)
-            and not drop.shared_dims
-            and surely(x.numel() >= BLOCKED_FROM)
-            and x.is_contiguous()
-        )
-        return Method.BLOCKED if blocks else None
+        fuses = is_narrow(layer, weight) and not drop.shared_dims and surely(x.numel() > 0) and x.is_contiguous()
+        return Method.NARROW if fuses and _narrow_pays(x, weight, dtype) else None
     if not has_kernels(layer, x, weight, dtype):
         return None
     skippable = skippable and _can_gather(drop, layer, key, x)

@@ -36,7 +36,7 @@ class DropoutLayer(HostKeyOp):
     adds_bias: bool = False  # in a pass of its own, in place of torch's
 
     def is_recordable(self, device: torch.device) -> bool:
-        return super().is_recordable(device) and self.method in (None, Method.GEMM)
+        return super().is_recordable(device) and self.method in (None, Method.GEMM, Method.NARROW)
 
     def takes_host_key(self) -> bool:
         return self.method is Method.SKIP
@@ -148,9 +148,8 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     # This keeps what torch's layer would. After an activation, only with no cast: that might round a slope to zero.
     as_torch = adds_bias and needs[1] and (drop.activation is None or (drop.activation == "relu" and x.dtype is dtype))
     # It casts the weight at each call, where autocast would cast it once for all of them.
-    if method is None and (
-        not (pays or as_torch) or (casts.is_cached and not private.surely(4 * weight.numel() <= x.numel()))
-    ):
+    recasts = casts.is_cached and not private.surely(4 * weight.numel() <= x.numel())
+    if (recasts and method in (None, Method.NARROW)) or (method is None and not (pays or as_torch)):
         return _beside_torch(key, x, layer, drop, casts)
 
     source, reads_x = x.dtype, needs[1] or (needs[0] and drop.activation is not None) or isinstance(layer, Conv)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastdrop.backends import blocked, reference, rule, triton
+from fastdrop.backends import narrow, reference, rule, triton
 from fastdrop.backends.branch import Branch
 from fastdrop.backends.library import Linear, rows
 from fastdrop.ops import checks, linear
@@ -27,7 +27,7 @@ from fastdrop.runtime.plans import Plan, run
 from fastdrop.runtime.private import surely
 from fastdrop.runtime.recorder import conform, contiguous, empty, is_recording
 
-UNMASKED_BLOCKS_FROM = 2**18  # elements; with no mask to fuse, blocks gain nothing on what stays in cache as it is
+UNMASKED_FROM = 2**18  # elements on a CPU; with no mask to fuse, fewer gain too little from a backward of ours
 
 
 def _sum_into(own: Any, like: Tensor, shape: Dims, dtype: torch.dtype) -> Any:
@@ -46,15 +46,12 @@ class Lora(Op):
     thin: torch.dtype
     adapter: torch.dtype
     keep: Keep
-    is_blocked: bool
+    is_native: bool
 
     residual: ClassVar[int | None] = 3
 
-    def is_recordable(self, device: torch.device) -> bool:
-        return super().is_recordable(device) and not self.is_blocked
-
     def _kernels(self) -> tuple[Any, Branch]:
-        kernels = blocked if self.is_blocked else triton.kernels("lora")
+        kernels = narrow if self.is_native else triton.kernels("lora")
         return kernels, Branch(self.drop, self.scale, self.wide, self.thin)
 
     def forward(self, key: Tensor, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> list[Tensor]:
@@ -156,9 +153,9 @@ def _in_steps(scale: Any, p: float, dtype: torch.dtype) -> Plan:
     return plan
 
 
-def _has_kernels(drop: Drop, x: Tensor, down: Tensor, wide: torch.dtype) -> bool:
+def _has_kernels(drop: Drop, x: Tensor, down: Tensor, wide: torch.dtype, thin: torch.dtype) -> bool:
     if x.is_cpu and drop.backend is Backend.NATIVE:
-        return drop.p > 0 or x.numel() >= UNMASKED_BLOCKS_FROM
+        return rule.cpu_multiplies(down.shape[0], thin) and (drop.p > 0 or surely(x.numel() >= UNMASKED_FROM))
     pays = forced() is Backend.TRITON or (wide.itemsize == 2 and x.shape[-1] % 8 == 0)
     return pays and rule.has_kernels(Linear(), x, down, wide)
 
@@ -193,7 +190,8 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
 
     backend, needs = rule.backend_for(drop, key, x, down, up, *rest[:4]), needs_of(x, down, up, *rest[:4])
     drop = drop.over(tuple(range(x.dim())), backend)
-    if backend in rule.UNFUSED or not surely(x.numel() > 0) or up.numel() == 0 or not _has_kernels(drop, x, down, wide):
+    is_empty = not surely(x.numel() > 0) or up.numel() == 0
+    if backend in rule.UNFUSED or is_empty or not _has_kernels(drop, x, down, wide, thin):
         return in_steps
     if not x.is_contiguous() or not (residual is None or (residual.is_contiguous() and residual.dtype is dtype)):
         return in_steps
@@ -210,13 +208,13 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
         if needs[5] or needs[6] or not fits or (casts and (automatic is None or torch.float64 in casts)):
             return _around_base(scale, drop.p)
 
-    factor, is_blocked = float(scale), x.is_cpu and backend is Backend.NATIVE
+    factor, is_native = float(scale), x.is_cpu and backend is Backend.NATIVE
     # Under autocast the op is given a cast of x, which is ours to keep, and is all that PEFT would keep.
     may_keep_x = source is not wide or (drop.p == 0 and source is adapter is thin)
     fixed = Keep.NOTHING if not needs[1] else Keep.INPUT if may_keep_x else None
     node = deciding_late(
         _keep if fixed is None else lambda x: fixed,
-        lambda keep: Lora(drop, needs, factor, wide, thin, adapter, keep, is_blocked),
+        lambda keep: Lora(drop, needs, factor, wide, thin, adapter, keep, is_native),
     )
     if drop.p > 0 and source is wide and up_bias is None and (weight is None or not casts):
         return node

@@ -56,9 +56,10 @@ def skipped_channels(rng):
     return *conv(rng, "dropout_conv", "cpu", [F32, F32, F64], shape, rule.SKIPS_FROM + rng.randrange(9)), options
 
 
-def blocks(rng):
-    rows = (rng.randint(2100, 2200),)
-    return *linear(rng, "dropout_linear", "cpu", [F32, F64, BF16], rows, range(1000, 1030), range(1, 65)), {}
+def narrow(rng):
+    rows, dtype = (rng.randint(2100, 2200),), rng.choice([F32, F64, BF16])
+    outputs = range(1, 65 if rule.cpu_multiplies(64, dtype) else 17)
+    return *linear(rng, "dropout_linear", "cpu", [dtype], rows, range(1000, 1030), outputs), {}
 
 
 def elementwise(rng, device="cpu", batch=2):
@@ -97,7 +98,7 @@ def masked_tiles(rng):
         for draw, method, quick, seeds, marks in [
             (skipped_columns, Method.SKIP, 1, 6, []),
             (skipped_channels, Method.SKIP, 1, 5, []),
-            (blocks, Method.BLOCKED, 1, 5, []),
+            (narrow, Method.NARROW, 1, 5, []),
             (elementwise, None, 6, 16, []),
             (gathered_columns, Method.SKIP, 0, 4, GPU),
             (masked_tiles, Method.GEMM, 0, 6, GPU),

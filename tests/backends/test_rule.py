@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fastdrop.backends import rule, triton
+from fastdrop.backends import native, rule, triton
 from fastdrop.backends.library import Conv, Linear
 from fastdrop.runtime.drop import Backend, Drop
 
@@ -49,8 +49,10 @@ def _ampere_or_newer(monkeypatch):
         (("cuda", BF16, (16, 512, 64, 64), (512, 512, 3, 3), (2, 3)), None),
         (("cuda", BF16, (2048, 4096), (4096, 4096), (0,)), None),
         (("cuda", BF16, (128, 128, 4096), (4096, 4096), (1,)), None),
-        (("cpu", FP32, (1024, 4096), (16, 4096)), Method.BLOCKED),
-        (("cpu", FP32, (64, 4096), (16, 4096)), None),
+        (("cpu", FP32, (1024, 4096), (16, 4096)), Method.NARROW),
+        (("cpu", FP32, (8, 8), (8, 8)), Method.NARROW),
+        (("cpu", FP32, (4, 4096), (16, 4096)), None),
+        (("cpu", FP32, (65536, 8), (16, 8)), None),
         (("cpu", FP32, (1024, 4096), (128, 4096)), None),
         (("cpu", FP32, (512, 2048), (2048, 2048), (0,)), Method.SKIP),
         (("cpu", FP32, (512, 2048), (2048, 2048), (0,), 0.1), None),
@@ -70,3 +72,9 @@ def test_method(call, expected):
 def test_an_older_gpu_gets_an_elementwise_pass(monkeypatch):
     monkeypatch.setattr(triton, "has_tensor_cores", lambda index: False)
     assert method("cuda", BF16, (8192, 4096), (16, 4096)) is None
+
+
+@pytest.mark.parametrize(("outputs", "expected"), [(16, Method.NARROW), (17, None)])
+def test_a_cpu_with_a_faster_gemm_keeps_it_above_a_low_rank(monkeypatch, outputs, expected):
+    monkeypatch.setattr(native, "is_outrun_by_torch", lambda dtype: True)
+    assert method("cpu", BF16, (1024, 4096), (outputs, 4096)) == expected

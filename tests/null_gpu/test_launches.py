@@ -134,7 +134,7 @@ def test_the_host_asks_for_the_kernels_that_the_fatbin_has():
     module, asked = C.cuda_module(0), set()
     for source, target, size, has_grad in itertools.product(range(4), range(4), (16, 17), (False, True)):
         given = [True, False, False, has_grad, not has_grad, has_grad]
-        job = C.Job(given, size, (source, target, 0), (0, 1), [(1, size)], (), 0, True)
+        job = C.Job(given, size, (source, target, 0), (0, 1), [(1, size)], (), True)
         if converts(DTYPES[source], DTYPES[target]):
             asked |= set(launches(functools.partial(C.cuda_elementwise(job, module), *[0] * 9)))
     built = re.findall(rb"\.text\.(_Z\w*fastdrop_elementwise\w+)\0", Path(C.__file__).read_bytes())

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
-from fastdrop.backends import blocked
+from fastdrop.backends import rule
 from fastdrop.functional import dropout_lora
 from fastdrop.ops import lora
 
@@ -22,9 +22,8 @@ TYPES += [tuple(BF16 if dtype is F16 else dtype for dtype in row) for row in TYP
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(blocked, "BLOCK", 256)
-    monkeypatch.setattr(lora, "UNMASKED_BLOCKS_FROM", 0)
+def _fused_at_any_size(monkeypatch):
+    monkeypatch.setattr(lora, "UNMASKED_FROM", 0)
 
 
 def fuses(target, *dtypes):
@@ -51,7 +50,8 @@ def test_ranks(kernels, rank, adapter):
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=GPU)])
 def test_default_path_at_a_real_size(device, rank, types, monkeypatch):
     monkeypatch.undo()
-    check(operands(device, *types[:2], rank, "weight", (2, 333, 1024), 1040), 0.1, types[2])
+    fused = device == "cuda" or rule.cpu_multiplies(rank, types[2] or types[1])
+    check(operands(device, *types[:2], rank, "weight", (2, 333, 1024), 1040), 0.1, types[2], fused=fused)
 
 
 @pytest.mark.slow

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "../../attention.h"
+#include "../matrix/matmul.h"
 #include "../parallel.h"
-#include "matmul.h"
 
 namespace fastdrop {
 namespace {
@@ -91,12 +91,9 @@ class Schedule {
     return {batch, kv_head * group + index % group, kv_head, start % job.queries, rows, start};
   }
 
-  // Spare threads join in and do nothing, because libgomp ends those that a smaller team leaves out.
   template <class F>
   void each_part(F f) const {
-    parallel(parts > 1 ? threads_ : 1, [&](int part) {
-      if (part < parts) f(part);
-    });
+    parallel(threads_, parts, f);
   }
 
   // Calls f(block, whether its key head differs from the last block's).

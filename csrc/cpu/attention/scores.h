@@ -1,7 +1,7 @@
 // One tile of softmax_scale * query @ key^T + attn_mask, which both passes must compute to the same bits.
 #pragma once
 
-#include "pack.h"
+#include "../matrix/pack.h"
 #include "schedule.h"
 
 namespace fastdrop {

@@ -2,7 +2,7 @@
 // span writes it out itself. Otherwise each part leaves its share, and a second pass adds them in a fixed order.
 #pragma once
 
-#include "pack.h"
+#include "../matrix/pack.h"
 #include "schedule.h"
 
 namespace fastdrop {

@@ -2,8 +2,8 @@
 // `grads` holds grad_out @ value^T.
 #pragma once
 
-#include "formats.h"
-#include "tile_mask.h"
+#include "../matrix/formats.h"
+#include "score_mask.h"
 
 namespace fastdrop {
 namespace {
@@ -30,7 +30,7 @@ struct RowStatistics {
 // Replaces scores by e^(score - logsumexp), and sums them if asked.
 template <class Format, bool kSums, class A>
 FD_NOINLINE WeightSums<A> recover_weights(Matrix<A> scores, Matrix<A> grads, const RowStatistics<A>& statistics,
-                                          const TileMask& mask, int64_t first, int64_t rows, int64_t keys) {
+                                          const ScoreMask& mask, int64_t first, int64_t rows, int64_t keys) {
   Vector<A> plain[kLanes<A>], with_grads[kLanes<A>];
   for (int64_t i = 0; i < kLanes<A>; ++i) {
     WeightSums<A> sums{};
@@ -57,7 +57,7 @@ FD_NOINLINE WeightSums<A> recover_weights(Matrix<A> scores, Matrix<A> grads, con
 // gets G, with words that run down those rows. Only kLive of each kPack exist.
 template <class Format, int kLive = Format::kPack, class A>
 FD_NOINLINE void differentiate(Matrix<A> weights, Matrix<A> grads, Matrix<A> grad_mask,
-                               const RowStatistics<A>& statistics, const TileMask& mask, int64_t first, int64_t rows,
+                               const RowStatistics<A>& statistics, const ScoreMask& mask, int64_t first, int64_t rows,
                                int64_t keys) {
   constexpr int kPack = Format::kPack;
   int64_t i = first;

@@ -66,7 +66,7 @@ FD_NOINLINE void multiply_tiles(Matrix<A> c, Matrix<A> a, Panels<A> b, int64_t r
 template <class Format, int kVectors = kTileVectors, class... Arguments>
 FD_INLINE void multiply_panels(int64_t vectors, Arguments... arguments) {
   // A narrow tile needs more rows to hide the latency of its sums.
-  constexpr int kRows = 2 * kVectors <= kTileVectors ? 8 : 6;
+  constexpr int kRows = 4 * kVectors <= kTileVectors ? 12 : 2 * kVectors <= kTileVectors ? 8 : 6;
   if (vectors == kVectors) return multiply_tiles<Format, kRows, kVectors>(arguments...);
   if constexpr (kVectors > 1) multiply_panels<Format, kVectors - 1>(vectors, arguments...);
 }

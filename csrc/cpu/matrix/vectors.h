@@ -1,4 +1,4 @@
-// What attention needs beyond simd.h: partial and strided accesses, transposes, and reductions of many rows at once.
+// What matrix kernels need beyond simd.h: partial and strided accesses, transposes, and reductions of many rows at once.
 #pragma once
 
 #include "../simd.h"

@@ -49,11 +49,16 @@ struct BFloatPairs {
     write(reinterpret_cast<BFloat*>(row) + column, rounded);
   }
 
-  static FD_INLINE V interleave(const V (&rows)[kPack]) {
+  // The first vector's elements, and then the second's.
+  static FD_INLINE __m512i round(const V (&values)[kPack]) {
     __m512i rounded;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(rows[0]), "v"(rows[1]));
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(values[0]), "v"(values[1]));
+    return rounded;
+  }
+
+  static FD_INLINE V interleave(const V (&rows)[kPack]) {
     const Bits order = lane_numbers<uint32_t>() * 0x10001 + (kLanes<float> << 16);
-    return V(_mm512_permutexvar_epi16(__m512i(order), rounded));
+    return V(_mm512_permutexvar_epi16(__m512i(order), round(rows)));
   }
 };
 #endif

@@ -23,25 +23,29 @@ Panels<A> take_panels(Carver& carver, int64_t depth, int64_t columns) {
   return {carver.take<A>(words * round_up(columns, kLanes<A>)), words};
 }
 
+// What is packed is a Matrix, or anything else that has this function: up to a vector of `count` elements from (i, j).
+template <class A, class T>
+FD_INLINE Vector<A> fetch(const Matrix<const T>& from, int64_t i, int64_t j, int64_t count) {
+  return load_some<A>(from.at(i, j), from.column, count);
+}
+
 // As a left-hand operand.
-template <class Format, class A, class T>
-FD_NOINLINE void pack_rows(Matrix<A> to, Matrix<const T> from, int64_t rows, int64_t columns) {
+template <class Format, class A, class Source>
+FD_NOINLINE void pack_rows(Matrix<A> to, Source from, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; j += kLanes<A>) {
-      Format::put(to.at(i), j, load_some<A>(from.at(i, j), from.column, columns - j));
-    }
+    for (int64_t j = 0; j < columns; j += kLanes<A>) Format::put(to.at(i), j, fetch<A>(from, i, j, columns - j));
   }
 }
 
 // As a right-hand operand that is summed over its rows.
-template <class Format, class A, class T>
-FD_NOINLINE void pack_panels(Panels<A> to, Matrix<const T> from, int64_t rows, int64_t columns) {
+template <class Format, class A, template <class> class Layout, class Source>
+FD_NOINLINE void pack_panels(Layout<A> to, Source from, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; i += Format::kPack) {
     for (int64_t j = 0; j < columns; j += kLanes<A>) {
       Vector<A> values[Format::kPack];
       FD_UNROLL
       for (int r = 0; r < Format::kPack; ++r) {
-        values[r] = i + r < rows ? load_some<A>(from.at(i + r, j), from.column, columns - j) : Vector<A>{};
+        values[r] = i + r < rows ? fetch<A>(from, i + r, j, columns - j) : Vector<A>{};
       }
       store(to.at(i / Format::kPack, j / kLanes<A>), Format::interleave(values));
     }
@@ -72,9 +76,16 @@ class Transposed {
 
   template <class T>
   void pack(Matrix<const T> from, int64_t rows) {
+    pack(from, rows, columns_);
+  }
+
+  // Up to the rows and columns that there is room for.
+  template <class T>
+  void pack(Matrix<const T> from, int64_t rows, int64_t columns) {
+    if (from.row == 1 && from.column != 1) return pack_panels<Format>(panels_, from.transposed(), columns, rows);
     for (int64_t i = 0; i < rows; i += kLanes<A>) {
       const int64_t count = least(rows - i, kLanes<A>);
-      pack_rows<Format>(staged_, from.from(i), count, columns_);
+      pack_rows<Format>(staged_, from.from(i), count, columns);
       if (count < kLanes<A>) std::memset(staged_.at(count), 0, (kLanes<A> - count) * staged_.row * sizeof(A));
       transpose_panel(panels_.at(0, i / kLanes<A>), staged_, staged_.row);
     }
@@ -97,6 +108,20 @@ FD_NOINLINE void unpack(Matrix<T> to, Matrix<A> from, int64_t rows, int64_t colu
     const A factor = factors[i * factor_stride];
     for (int64_t j = 0; j < columns; j += kLanes<A>) {
       store_some<A>(to.at(i) + j, load(from.at(i) + j) * factor, columns - j);
+    }
+  }
+}
+
+// The same with one factor, to a matrix that may lie column by column.
+template <class A, class T>
+FD_NOINLINE void unpack_any(Matrix<T> to, Matrix<A> from, int64_t rows, int64_t columns, A factor) {
+  if (to.column == 1) return unpack(to, from, rows, columns, &factor);
+  for (int64_t j = 0; j < columns; j += kLanes<A>) {
+    for (int64_t i = 0; i < rows; i += kLanes<A>) {
+      Vector<A> square[kLanes<A>];
+      for (int r = 0; r < kLanes<A>; ++r) square[r] = i + r < rows ? load(from.at(i + r, j)) * factor : Vector<A>{};
+      transpose(square);
+      for (int64_t c = 0; c < least(kLanes<A>, columns - j); ++c) store_some<A>(to.at(i, j + c), square[c], rows - i);
     }
   }
 }

@@ -1,0 +1,53 @@
+// How the wide matrix is shared out: each part takes a rectangle, and walks it in tiles.
+// Parts side by side each hold a term of low_out, and parts above each other a term of grad_weight.
+#pragma once
+
+#include "../../narrow.h"
+#include "../matrix/vectors.h"
+#include "../parallel.h"
+
+namespace fastdrop {
+namespace {
+
+constexpr int64_t kTileRows = 48;  // whole register tiles of every height
+constexpr int64_t kTileColumns = 512;
+constexpr int64_t kColumnStep = 64;  // whole register tiles of every width
+
+struct Range {
+  int64_t first, size;
+
+  // One of `count` nearly equal shares, in whole units. It may be empty.
+  Range share(int64_t index, int64_t count, int64_t unit) const {
+    const int64_t units = divide_up(size, unit), begin = least(size, units * index / count * unit);
+    return {first + begin, least(size, units * (index + 1) / count * unit) - begin};
+  }
+};
+
+class Grid {
+ public:
+  Grid(const NarrowJob& job, int threads) : job_(job) {
+    const int64_t most_parts = least(threads, divide_up(job.rows * job.columns, kMostSerial));
+    // Beside its rectangle, a part pays for each of its rows of low and each of its columns of the weight.
+    constexpr int64_t kEdgeCost = 24;  // in elements of the rectangle
+    int64_t lowest = INT64_MAX;
+    for (int64_t across = 1; across <= least(most_parts, divide_up(job.columns, kColumnStep)); ++across) {
+      const int64_t down = least(most_parts / across, job.rows);
+      const int64_t height = divide_up(job.rows, down), width = divide_up(divide_up(job.columns, kColumnStep), across) * kColumnStep;
+      const int64_t cost = height * width + kEdgeCost * (height + width);
+      if (cost < lowest) lowest = cost, parts_down = int(down), parts_across = int(across), most_rows = height, most_columns = width;
+    }
+  }
+
+  int parts_down = 1, parts_across = 1;
+  int64_t most_rows = 0, most_columns = 0;  // of any part
+
+  int parts() const { return parts_down * parts_across; }
+  Range rows(int part) const { return Range{0, job_.rows}.share(part / parts_across, parts_down, 1); }
+  Range columns(int part) const { return Range{0, job_.columns}.share(part % parts_across, parts_across, kColumnStep); }
+
+ private:
+  const NarrowJob& job_;
+};
+
+}  // namespace
+}  // namespace fastdrop
