@@ -23,6 +23,7 @@ import fastdrop
 from benchmarks.host import peak_bytes
 from benchmarks.measure import append_csv, interleaved
 from benchmarks.traffic import bytes_moved
+from fastdrop.runtime.private import lazy_clone
 
 Step = Callable[[], object]
 P = 0.1
@@ -54,18 +55,6 @@ def _adapted(model: nn.Module, setting: Setting, rank: int, p: float) -> nn.Modu
     return twin.train()
 
 
-class _Activation(torch.autograd.Function):
-    """Gives a leaf the history that an activation has, at no cost in bytes or launches."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
 def _step(model: Any, setting: Setting, x: Tensor, **others: Any) -> Step:
     forward = torch.autocast(x.device.type, torch.bfloat16)(model) if setting.autocast else model
     leaves = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
@@ -81,7 +70,8 @@ def contenders(model: nn.Module, setting: Setting, rank: int, x: Tensor, compile
         torch.compiler.reset()
         models["compiled"] = torch.compile(_adapted(model, setting, rank, P))
     x = x.to(setting.base).requires_grad_()
-    return {name: _step(model, setting, _Activation.apply(x), **others) for name, model in models.items()}
+    # A lazy clone has the history that an activation has, at no cost in bytes or launches.
+    return {name: _step(model, setting, lazy_clone(x), **others) for name, model in models.items()}
 
 
 def branch(setting: Setting, rank: int, device: str, compiled: bool = False) -> dict[str, Step]:

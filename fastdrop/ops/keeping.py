@@ -42,7 +42,7 @@ def can_share(x: Tensor) -> bool:
     """Whether a lazy clone of x is safe, and holds no more memory than a copy.
 
     It changes x's own storage, which the first write then moves. A tensor that needs no gradient may be a batch that
-    other threads read, a buffer that is resized, or memory that another library holds.
+    other threads read, or a buffer that is resized. Another library would write to the memory without moving it.
     """
     if not x.requires_grad or private.is_traced():
         return False
@@ -57,7 +57,7 @@ def can_share(x: Tensor) -> bool:
     elif x.is_pinned() or x.untyped_storage().is_shared():  # torch cannot clone these lazily
         return False
     storage = x.untyped_storage()
-    return storage.resizable() and storage.nbytes() == x.nbytes
+    return storage.resizable() and storage.nbytes() == x.nbytes and not private.has_other_holder(x)
 
 
 def snapshot(drop: Drop, keep: Keep, x: Tensor) -> list[Tensor]:

@@ -70,6 +70,7 @@ _OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_
 _dispatch_keys = _C._dispatch_keys
 is_fake = torch._subclasses.fake_tensor.is_fake
 lazy_clone = torch._lazy_clone
+_is_lazily_cloned = _C._is_cow_tensor  # type: ignore[attr-defined]
 suggest_memory_format = torch._prims_common.suggest_memory_format
 _storage_address = _C._data_address  # type: ignore[attr-defined]
 
@@ -108,6 +109,22 @@ def was_written_to(tensor: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base
+
+
+def has_other_holder(tensor: Tensor) -> bool:
+    """Whether anything holds this memory but the tensor's Python object, its base, and the op that made it.
+
+    Nothing tells a DLPack export from another holder. A later export parts a lazy clone from the tensor.
+    """
+    if _is_lazily_cloned(tensor):
+        return False
+    base = base_of(tensor)
+    is_view = base is not tensor
+    if tensor._use_count() > 1 or base._use_count() > 1 + is_view:  # type: ignore[attr-defined]
+        return True
+    others = _C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2 - is_view
+    maker = type(base.grad_fn)
+    return others > 0 and others > (hasattr(maker, "_raw_saved_result") or hasattr(maker, "_raw_saved_output"))
 
 
 # What is going on around a call.

@@ -7,6 +7,7 @@ from conftest import INDUCTOR
 from oracle import Masked, kept_for_backward, operands, results, stock, storage_address
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 import fastdrop
 from fastdrop import functional
@@ -104,6 +105,48 @@ def test_an_input_that_autograd_cannot_watch(source, op, outputs, activation, co
     out = (torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours)(x=x, **tensors)
     overwrite()
     torch.testing.assert_close(torch.autograd.grad(out, tensors["weight"], grad)[0], expected["weight"])
+
+
+EXPORTS = {
+    "detached": lambda x: torch.from_dlpack(x.detach()),
+    "capsule": lambda x: torch.from_dlpack(to_dlpack(x)),
+    "base": lambda x: torch.from_dlpack(to_dlpack(x if x._base is None else x._base)),
+    "view": lambda x: torch.from_dlpack(to_dlpack(x.flatten())),
+}
+SHARERS = {
+    "linear": lambda x, down, key: functional.dropout_linear(x, down, key=key),
+    "relu": lambda x, down, key: functional.dropout(x, activation="relu", key=key) * down[0],
+    "lora": lambda x, down, key: functional.dropout_lora(x, down, down.t().contiguous(), key=key),
+}
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize("op", SHARERS)
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_activation_that_another_library_overwrites(device, export, op, is_view, when):
+    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((12, 64), (4, 64)))
+    key, h = fastdrop.new_key(device), (x * 1).view(2, 6, 64) if is_view else x * 1
+    expected = torch.autograd.grad(SHARERS[op](x.view(h.shape) * 1, down, key).sum(), [x, down])
+    alias = EXPORTS[export](h) if when == "before" else None
+    loss = SHARERS[op](h, down, key).sum()
+    (EXPORTS[export](h) if alias is None else alias).fill_(np.nan)
+    torch.testing.assert_close(torch.autograd.grad(loss, [x, down]), expected)
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("maker", ["linear", "norm", "relu", "attention"])
+def test_what_a_layer_has_just_made_is_shared(device, maker):
+    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 1, 6, 64), (4, 64)))
+    h = {
+        "linear": nn.Linear(64, 64, device=device),
+        "norm": nn.LayerNorm(64, device=device),
+        "relu": nn.ReLU(),
+        "attention": lambda x: nn.functional.scaled_dot_product_attention(x, x, x).transpose(1, 2).flatten(2),
+    }[maker](x)
+    kept = kept_for_backward(lambda: [functional.dropout_linear(h, down) for _ in range(3)], [down])
+    assert [storage_address(tensor) for tensor in kept] == [storage_address(h)]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
