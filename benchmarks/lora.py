@@ -65,6 +65,7 @@ def _step(model: Any, setting: Setting, x: Tensor, **others: Any) -> Step:
 def contenders(model: nn.Module, setting: Setting, rank: int, x: Tensor, compiled: bool, **others: Any) -> dict:
     model = model.to(setting.base).requires_grad_(False)
     models = {"base": model, "ours": fastdrop.convert(_adapted(model, setting, rank, P))}
+    models["ours_p0"] = fastdrop.convert(_adapted(model, setting, rank, 0))
     models |= {"stock": _adapted(model, setting, rank, 0), "dropout": _adapted(model, setting, rank, P)}
     if compiled:
         torch.compiler.reset()
@@ -111,13 +112,17 @@ def _ratio(figures: dict[str, Any], name: str, is_branch: bool) -> float | str:
 
 
 def counts(steps: dict[str, Step], is_branch: bool) -> dict[str, Any]:
-    """Ours over stock PEFT's with no dropout."""
-    steps = {name: steps[name] for name in ("base", "ours", "stock")}
+    """Ours over stock PEFT's with no dropout. The fields that end in p0 are for ours with none."""
+    steps = {name: steps[name] for name in ("base", "ours", "ours_p0", "stock")}
     for step in steps.values():
         step()
     meters = {"launches": _launches, "peak": peak_bytes, "bytes": bytes_moved}
     figures = {field: {name: meter(step) for name, step in steps.items()} for field, meter in meters.items()}
-    return {field: _ratio(found, "ours", is_branch and field != "peak") for field, found in figures.items()}
+    return {
+        field + suffix: _ratio(found, "ours" + suffix, is_branch and field != "peak")
+        for suffix in ("", "_p0")
+        for field, found in figures.items()
+    }
 
 
 def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -139,8 +144,8 @@ def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         times = interleaved(steps, options.device, rounds) if rounds else {}
         row = {"case": make.__name__, "setting": name, "rank": rank, "machine": machine}
         row["stock_us"] = round(times["stock"] - times["base"] * is_branch) if times else ""
-        row |= {f"time_{who}": _ratio(times, who, is_branch) for who in ("ours", "dropout", "compiled")}
-        yield row | (counts(steps, is_branch) if on_gpu else dict.fromkeys(("launches", "peak", "bytes"), ""))
+        row |= {f"time_{who}": _ratio(times, who, is_branch) for who in ("ours", "ours_p0", "dropout", "compiled")}
+        yield row | (counts(steps, is_branch) if on_gpu else {})
 
 
 def main() -> None:

@@ -40,9 +40,9 @@ class Gemm(NamedTuple):
             "OFFSET": offset_type(s.numel(), extent(b), *extents),
         }
 
-    def split(self, length: int, step: int, programs: int, tile: tuning.Tile) -> tuple[int, int]:
+    def split(self, length: int, step: int, programs: int, tile: tuning.Tile, rank: int) -> tuple[int, int]:
         """A steady part is long enough for its fp32 terms to add at most a quarter to the bytes moved."""
-        return tuning.split(length, step, programs, tile, self.key.device, 16 * min(tile.other, NARROW) * self.steady)
+        return tuning.split(length, step, programs, tile, self.key.device, 16 * max(rank, 16) * self.steady)
 
 
 def masked_input(
@@ -64,7 +64,7 @@ def masked_input(
     def run(tile: tuning.Tile) -> None:
         block_r, block_k = (tile.columns, tile.rows) if transposed else (tile.rows, tile.columns)
         tiles = tuning.cdiv(R, block_r) * tuning.cdiv(N, tile.other)
-        parts, part_length = gemm.split(K, block_k, tiles, tile)
+        parts, part_length = gemm.split(K, block_k, tiles, tile, N)
         results = terms = [out, sums]
         if parts > 1 or gemm.steady:  # each part writes its own row, so the order of the sum is fixed
             terms = [None if r is None else empty(s, (parts, r.numel()), torch.float32) for r in results]
@@ -106,7 +106,7 @@ def _both_gradients(gemm: Gemm, operands: Operands, grad_x: Tensor, grad_weight:
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
-        parts, part_length = gemm.split(M, tile.rows, tiles, tile)
+        parts, part_length = gemm.split(M, tile.rows, tiles, tile, N)
         terms = empty(x, (parts, N * C), torch.float32)
         arguments = x, grad, weight, added, grad_x, terms, gemm.key, M, C, N, part_length
         launch.launch(both_gradients_kernel, tiles * parts, *arguments, **constants, **tile.constants())

@@ -68,7 +68,7 @@ def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Ten
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
-        parts, part_length = gemm.split(M, tile.rows, tiles, tile)
+        parts, part_length = gemm.split(M, tile.rows, tiles, tile, N)
         low_terms, up_terms = empty(grad, (tiles, M * N), torch.float32), empty(grad, (parts, C * N), torch.float32)
         arguments = grad, low, up, low_terms, up_terms, M, C, N, part_length
         launch.launch(up_gradients_kernel, tiles * parts, *arguments, **types, **tile.constants())

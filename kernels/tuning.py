@@ -107,9 +107,13 @@ def tiles(role: str, other: int, slow: bool, has_saved: bool, chip: Chip, mixed:
 def split(
     length: int, step: int, programs: int, tile: Tile, device: torch.device, shortest: int = 0
 ) -> tuple[int, int]:
-    """(parts, length of each) for a sum whose few programs would leave most of the GPU idle."""
-    steps = cdiv(length, step)
-    parts = max(1, min(tile.waves * chip(device).multiprocessors // programs, steps // max(4, shortest // step)))
+    """(parts, length of each) for a sum whose few programs would leave most of the GPU idle.
+
+    A part is under `shortest` only to give each multiprocessor a program.
+    """
+    steps, count = cdiv(length, step), chip(device).multiprocessors
+    most = max(length // max(shortest, 1), count // programs)
+    parts = max(1, min(tile.waves * count // programs, steps // 4, most))
     each = cdiv(steps, parts)
     return cdiv(steps, each), each * step
 

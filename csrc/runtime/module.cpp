@@ -28,6 +28,7 @@ c10::IValue to_constant(py::handle value) {
   if (value.is_none()) return {};
   if (PyBool_Check(value.ptr())) return value.cast<bool>();
   if (PyLong_Check(value.ptr())) return value.cast<int64_t>();
+  if (PyFloat_Check(value.ptr())) return value.cast<double>();
   if (THPDtype_Check(value.ptr())) return to_dtype(value);
   if (py::len(value) == 0 || !PyBool_Check(value[py::int_(0)].ptr())) return value.cast<std::vector<int64_t>>();
   return value.cast<std::vector<bool>>();

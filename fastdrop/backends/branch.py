@@ -4,11 +4,20 @@
 gradients of low, up and the bias, and `lora_down_backward` those of x and down. What is added may be the result itself.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from fastdrop.backends.library import Linear, rows
 from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.op import Operands
+from fastdrop.runtime.program import Function
+from fastdrop.runtime.recorder import call, conform, contiguous
+
+_ADD_INTO = Function(lambda a, b, alpha, out: torch.add(a, b, alpha=alpha, out=out), "add", "out")
+_MUL, _COPY_ = Function(torch.mul, "mul", "Scalar"), Function(Tensor.copy_, "copy_")
 
 
 class Branch(NamedTuple):
@@ -16,3 +25,22 @@ class Branch(NamedTuple):
     scale: float
     wide: torch.dtype  # what x and the output's gradient are multiplied as: x's dtype, or autocast's
     thin: torch.dtype  # and the adapter and low: the same, or float32 beside a 16-bit x
+
+
+def by_torch(branch: Branch, operands: Operands, out: Tensor) -> Tensor:
+    """`lora` with no dropout and no bias, which returns low. It rounds where PEFT does, and so gives PEFT's bits."""
+    (x, down, up, added), scale, thin = operands, branch.scale, branch.thin
+
+    def linear(x: Tensor, weight: Tensor) -> Tensor:
+        out = Linear().forward(x, weight if weight.dtype is thin else contiguous(weight, thin), None)
+        return conform(out, Linear().output_shape(x, weight), range(x.dim()), thin)
+
+    low = linear(contiguous(x, thin), down)
+    # A power of two rounds nothing, so it needs no pass of its own. In float16 it could leave the range.
+    is_exact = scale == 1 or (added is not None and math.frexp(scale)[0] == 0.5 and thin is not torch.float16)
+    term = linear(low, up) if is_exact else call(_MUL, linear(low, up), scale)
+    if added is None:
+        call(_COPY_, out, term)
+    else:
+        call(_ADD_INTO, added, term, scale if is_exact else 1, out)
+    return conform(call(_MUL, rows(low), scale), rows(low).shape, (0, 1), thin)

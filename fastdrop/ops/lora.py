@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastdrop.backends import narrow, reference, rule, triton
-from fastdrop.backends.branch import Branch
+from fastdrop.backends.branch import Branch, by_torch
 from fastdrop.backends.library import Linear, rows
 from fastdrop.ops import checks, linear
 from fastdrop.ops.casting import autocast_dtype, cast
@@ -57,14 +57,18 @@ class Lora(Op):
     def forward(self, key: Tensor, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> list[Tensor]:
         residual, up_bias, weight, bias = others
         shape, dtype = (*x.shape[:-1], up.shape[0]), self.wide if residual is None else residual.dtype
-        low = empty(x, (x.numel() // x.shape[-1], down.shape[0]), self.thin)
+        low_shape = x.numel() // x.shape[-1], down.shape[0]
         if self.drop.backend is Backend.SHAPES:
-            return [empty(x, shape, dtype), low, *snapshot(self.drop, self.keep, x)]
+            return [empty(x, shape, dtype), empty(x, low_shape, self.thin), *snapshot(self.drop, self.keep, x)]
         source = contiguous(x)
         own = None if weight is None else conform(Linear().forward(source, weight, bias), shape, self.drop.order, dtype)
         out, (kernels, branch) = _sum_into(own, x, shape, dtype), self._kernels()
-        operands = source, *map(contiguous, (down, up, up_bias, residual if own is None else own))
-        kernels.lora(branch, key, operands, low, out)
+        added = contiguous(residual if own is None else own)
+        if self.drop.p:
+            low = empty(x, low_shape, self.thin)
+            kernels.lora(branch, key, (source, *map(contiguous, (down, up, up_bias)), added), low, out)
+        else:
+            low = by_torch(branch, (source, down, up, added), out)
         return [out, low, *snapshot(self.drop, self.keep, x)]
 
     def kept(self) -> Dims:
@@ -99,12 +103,8 @@ class Lora(Op):
     def _by_reference(self, key: Tensor, grads: Sequence[Any], *kept: Any) -> Grads:
         """The second and third gradients are those of low and of the kept clone of x."""
         (x, down, up, weight, low), grad, (through_low, through_x) = kept, grads[0], (*grads, None, None)[1:3]
-        (for_x, for_down, for_up, _, for_bias), source, adapter, thin = (
-            self.needs[:5],
-            self.wide,
-            self.adapter,
-            self.thin,
-        )
+        for_x, for_down, for_up, _, for_bias = self.needs[:5]
+        source, adapter, thin = self.wide, self.adapter, self.thin
         incoming, grad_x, grad_down = rows(grad).to(thin), None, None
         if for_x or for_down:
             grad_low = incoming @ up.to(thin)
@@ -200,7 +200,8 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
     is_uniform = up.dtype is adapter and (up_bias is None or up_bias.dtype is adapter)
     if not is_uniform or any(other not in allowed for other in (source, adapter, dtype)) or wide not in (thin, dtype):
         return in_steps
-    if needs[4] and not needs[2]:  # the bias's gradient is summed beside up's
+    # The bias's gradient is summed beside up's, and the bias is scaled first, which at p=0 would change the bits.
+    if (needs[4] and not needs[2]) or (up_bias is not None and drop.p == 0):
         return in_steps
     if weight is not None:
         fits = weight.shape == (up.shape[0], x.shape[-1]) and (bias is None or bias.shape == weight.shape[:1])
@@ -216,13 +217,16 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
         _keep if fixed is None else lambda x: fixed,
         lambda keep: Lora(drop, needs, factor, wide, thin, adapter, keep, is_native),
     )
-    if drop.p > 0 and source is wide and up_bias is None and (weight is None or not casts):
+    copies = adapter is not thin and (needs[0] or needs[1])  # autocast keeps a cast, so the adapter may then change
+    if drop.p > 0 and source is wide and up_bias is None and not copies and (weight is None or not casts):
         return node
 
     def prepared(key: Operand, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> Tensor:
         residual, up_bias, *base = others
         if drop.p == 0:  # a node that is given no key draws one
             key = x.new_empty(1, dtype=torch.int64)
+        if copies:
+            down, up = down.clone(), up.clone()
         base = [tensor if tensor is None else cast(tensor, wide) for tensor in base]
         return node(key, cast(x, wide), down, up, residual, up_bias if up_bias is None else up_bias * factor, *base)
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import lora_oracle
 import pytest
 import torch
 from conftest import GPU
@@ -36,7 +37,7 @@ def fuses(target, *dtypes):
 @pytest.mark.parametrize("types", TYPES, ids=str)
 def test_values(kernels, types, extras, p):
     tensors = operands(kernels.device, *types[:2], extras=extras, shape=(3, 25, 24))
-    check(tensors, p, types[2], fused=fuses(kernels, *types))
+    check(tensors, p, types[2], fused=fuses(kernels, *types) and (p > 0 or "up_bias" not in extras))
 
 
 @pytest.mark.parametrize("adapter", [F16, F32], ids=str)
@@ -122,6 +123,28 @@ def test_without_dropout_nothing_is_drawn_and_eval_is_torchs(device):
     out = dropout_lora(**tensors, scale=SCALE, training=False)
     assert torch.equal(generator.get_rng_state(), state)
     assert torch.equal(out, stock(lambda x: x, **tensors))
+
+
+@pytest.mark.parametrize("scale", [1, 0.5, 2, 1.7])
+@pytest.mark.parametrize("extras", EXTRAS)
+@pytest.mark.parametrize("types", TYPES, ids=str)
+def test_without_dropout_the_output_is_pefts_bit_for_bit(device, types, extras, scale, monkeypatch):
+    monkeypatch.setattr(lora_oracle, "SCALE", scale)
+    tensors = operands(device, *types[:2], 8, extras, (3, 25, 72))
+    with torch.autocast(device, types[2], enabled=types[2] is not None):
+        assert torch.equal(ours(**tensors, p=0), stock(lambda x: x, **tensors))
+
+
+@pytest.mark.parametrize("p", [0, 0.3])
+def test_under_autocast_an_adapter_may_change_before_backward(device, p):
+    tensors, key = operands(device, extras="weight"), fastdrop.new_key(device)
+    leaves = [tensors[name] for name in ("x", "down", "up")]
+    with torch.autocast(device, BF16):
+        first, second = (ours(**tensors, p=p, key=key).sum() for _ in range(2))
+    expected = torch.autograd.grad(first, leaves)
+    with torch.no_grad():
+        tensors["down"].zero_(), tensors["up"].zero_()
+    torch.testing.assert_close(torch.autograd.grad(second, leaves), expected, rtol=0, atol=0)
 
 
 def test_a_scale_that_is_a_tensor_gets_its_gradient(device):

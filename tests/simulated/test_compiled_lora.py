@@ -16,7 +16,7 @@ WIDE, BOTH = {"masked_input_kernel", "masked_output_kernel", "sum_kernel"}, {"bo
         pytest.param(BF16, F32, None, 16, "weight", 0.3, marks=slow),
         pytest.param(F16, F32, None, 16, "weight", 0.3, marks=slow),
         pytest.param(BF16, BF16, None, 16, "weight", 0.3, marks=slow),
-        pytest.param(F16, F16, None, 4, "residual up_bias", 0, marks=exhaustive),
+        pytest.param(F16, F16, None, 4, "residual up_bias", 0.3, marks=exhaustive),
         pytest.param(F32, F32, BF16, 32, "weight bias", 0.3, marks=exhaustive),
         pytest.param(BF16, F32, None, 80, "residual", 0.3, marks=exhaustive),
     ],
