@@ -123,28 +123,40 @@ class Pass {
     if (job_.threshold) mask_.draw(first, stride, rows, [columns](int64_t) { return columns; });
     const TileWork tile{rows, columns, stride, ahead, job_.threshold ? mask_.rows() : TileMask::Rows{}, job_.activation};
 
-    if (reduces_) {
-      const Matrix<A> packed{tile_.data, kTileColumns / kPack + kLanes<A>};
-      const Matrix<A> sums = low_sums_.from(grid_.parts_across > 1 ? row : 0);
-      with(Operand::wide, first, [&](auto* wide) { TilesOf<decltype(wide)>::pack_left(packed, {wide, tile}); });
-      matmul<Format>(sums, packed, weight_.from(0).from(column / kPack, 0), rows, job_.rank, columns, column > 0);
+    if (summed_ranks_) sum_down(row, column, first, tile);
+    const int64_t step = job_.rank <= kStripRank ? kStripRows : kTileRows;
+    for (int64_t i = 0; i < rows; i += step) {
+      const TileWork strip = tile.strip(i, step);
+      if (reduces_) reduce(low_sums_.from(grid_.parts_across > 1 ? row + i : i), column, first + i * stride, strip);
+      if (expands_) expand(low_.from(i), column, first + i * stride, strip);
     }
-    if (summed_ranks_) {
-      const Panels<A> packed{tile_.data, kTileRows / kPack + 1};
-      with(Operand::wide, first, [&](auto* wide) { TilesOf<decltype(wide)>::pack_right(packed, {wide, tile}); });
-      matmul<Format>(weight_sums_.from(0, column), low_downwards_.words.transposed(), packed, summed_ranks_, columns, rows, row > 0);
-    }
-    if (job_.has(Operand::grad_bias)) {
-      with(Operand::wide, first, [&](auto* wide) { sum_columns<A>(bias_sums_.at(0, column), wide, tile, row > 0); });
-    }
-    if (expands_) {
-      matmul<Format>(tile_, low_, weight_.from(column), rows, columns, job_.rank, false);
-      if (job_.activation != Activation::none) with(Operand::wide, first, [&](auto* data) { multiply_by_slope(tile_, data, tile); });
-      with(Operand::wide_out, first, [&](auto* out) {
-        const auto* added = job_.has(Operand::added) ? static_cast<decltype(out)>(job_.addresses[Operand::added]) + first : nullptr;
-        TilesOf<decltype(out)>::write_out(out, tile_, tile, A(job_.factor), job_.has(Operand::bias) ? bias_.at(0, column) : nullptr, added);
-      });
-    }
+  }
+
+  // In these three, `column` is the tile's within the part, and `first` its offset in the wide matrices.
+  void sum_down(int64_t row, int64_t column, int64_t first, TileWork tile) {
+    const Panels<A> packed{tile_.data, kTileRows / kPack + 1};
+    with(Operand::wide, first, [&](auto* wide) {
+      TilesOf<decltype(wide)>::pack_right(packed, {wide, tile});
+      if (job_.has(Operand::grad_bias)) sum_columns<A>(bias_sums_.at(0, column), wide, tile, row > 0);
+    });
+    const Matrix<A> low = low_downwards_.words.transposed();
+    matmul<Format>(weight_sums_.from(0, column), low, packed, job_.rank, tile.columns, tile.rows, row > 0);
+  }
+
+  void reduce(Matrix<A> sums, int64_t column, int64_t first, TileWork tile) {
+    const Matrix<A> packed{tile_.data, kTileColumns / kPack + kLanes<A>};
+    with(Operand::wide, first, [&](auto* wide) { TilesOf<decltype(wide)>::pack_left(packed, {wide, tile}); });
+    matmul<Format>(sums, packed, weight_.from(0).from(column / kPack, 0), tile.rows, job_.rank, tile.columns, column > 0);
+  }
+
+  void expand(Matrix<A> low, int64_t column, int64_t first, TileWork tile) {
+    matmul<Format>(tile_, low, weight_.from(column), tile.rows, tile.columns, job_.rank, false);
+    if (job_.activation != Activation::none) with(Operand::wide, first, [&](auto* wide) { multiply_by_slope(tile_, wide, tile); });
+    with(Operand::wide_out, first, [&](auto* out) {
+      const auto* added = job_.has(Operand::added) ? static_cast<decltype(out)>(job_.addresses[Operand::added]) + first : nullptr;
+      const A* const bias = job_.has(Operand::bias) ? bias_.at(0, column) : nullptr;
+      TilesOf<decltype(out)>::write_out(out, tile_, tile, A(job_.factor), bias, added);
+    });
   }
 
   // Adds into the first of `count` parts' copies of `own`. They start at part_ + first, and lie `step` parts apart.

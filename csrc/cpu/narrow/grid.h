@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kTileRows = 48;  // whole register tiles of every height
 constexpr int64_t kTileColumns = 512;
+// Up to this rank the weight's tile fits in L1, and a strip of the tile's rows beside it.
+constexpr int64_t kStripRank = 16, kStripRows = 12;
 constexpr int64_t kColumnStep = 64;  // whole register tiles of every width
 
 struct Range {

@@ -27,6 +27,11 @@ struct TileWork {
   int64_t ahead;  // elements from this tile to the next
   TileMask::Rows mask;
   Activation activation;
+
+  // Up to `count` rows from `first`.
+  TileWork strip(int64_t first, int64_t count) const {
+    return {least(count, rows - first), columns, stride, ahead, {mask.flags, mask.flags ? mask.starts + first : nullptr}, activation};
+  }
 };
 
 // A tile of S, to be packed.
