@@ -303,4 +303,10 @@ class Sequential(nn.Sequential):
     """
 
     def forward(self, input: Any) -> Any:
-        return chain(input, *getattr(self, MODULES).values())
+        steps = getattr(self, MODULES).values()
+        for step in steps:
+            if step.training:
+                return chain(input, *steps)
+        for step in steps:  # nothing drops, and finding that out from a plan would cost a tiny model 5%
+            input = step(input)
+        return input
