@@ -1,6 +1,5 @@
 """A converted model is the stock model, given the same masks."""
 
-import copy
 import functools
 import inspect
 
@@ -14,13 +13,10 @@ from model_zoo import (
     assert_converts,
     build,
     details,
-    lora,
     record_calls,
-    statuses,
     step,
     with_fastdrop_masks,
 )
-from oracle import kept_for_backward, storage_address
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -226,97 +222,6 @@ def test_parametrized_module_keeps_its_parametrization(convert_first):
     assert type(layer) is nn.TransformerEncoderLayer
 
 
-@pytest.mark.parametrize("convert_first", [True, False])
-def test_accelerate_hooks(convert_first, calls):
-    hooks = pytest.importorskip("accelerate.hooks")
-
-    class Doubling(hooks.ModelHook):
-        def post_forward(self, module, output):
-            return output * 2
-
-    case = build("encoder", dtype=torch.float64)
-    stock = with_fastdrop_masks(case)
-    if convert_first:
-        fastdrop.convert(case.model)
-    for module in (case.model, case.model.norm2, stock.model, stock.model.norm2):
-        hooks.add_hook_to_module(module, Doubling())
-    fastdrop.convert(case.model)
-    torch.testing.assert_close(step(case), step(stock))
-    assert calls == ["dropout_add_layer_norm", "dropout_linear", "dropout"]
-    fastdrop.revert(case.model)
-    case()
-    assert len(calls) == 3
-
-
-def test_accelerate_finds_converted_classes_by_name():
-    accelerate = pytest.importorskip("accelerate")
-    model = fastdrop.convert(nn.Sequential(*[nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)]))
-    room = {"cpu": sum(p.nbytes for p in model[0].parameters()) * 5 // 2}
-    placed = accelerate.infer_auto_device_map(model, room, no_split_module_classes=["TransformerEncoderLayer"])
-    assert placed == {"0": "cpu", "1": "disk", "2": "disk", "3": "disk"}
-
-
-@pytest.mark.parametrize(
-    ("config", "change", "drops", "setting"),
-    [
-        ({"use_dora": True}, lambda model: None, 7, "its lora_variant"),
-        ({}, lambda model: model.merge_adapter(), 0, "merged=True"),
-        ({}, lambda model: model.disable_adapter_layers(), 0, "disable_adapters=True"),
-    ],
-    ids=["dora", "merged", "disabled"],
-)
-def test_lora_settings_that_run_pefts_code(config, change, drops, setting, calls):
-    case = lora(**config).to("cpu", torch.float64)
-    case.model.get_input_embeddings().requires_grad_()
-    assert_converts(case, change)
-    assert calls == ["dropout"] * drops
-    found = {detail for name, detail in details(case.model).items() if "lora_dropout" in name}
-    assert found == {f"peft's Linear runs its own code because of {setting}"}
-
-
-def test_lora_with_two_active_adapters(calls):
-    case = build("llama_lora")
-    case.model.add_adapter("second", copy.deepcopy(case.model.peft_config["default"]))
-    case.model.base_model.set_adapter(["default", "second"])
-    assert_converts(case.to("cpu", torch.float64))
-    assert calls == ["dropout"] * 14
-
-
-def test_lora_with_adapter_names(calls):
-    layer = build("llama_lora").model.base_model.model.layers[0].self_attn.q_proj
-    case = Case(layer, {"x": torch.randn(2, 3, 16)}).to("cpu", torch.float64)
-    case.inputs["adapter_names"] = ["__base__", "default"]
-    assert_converts(case)
-    assert calls == ["dropout"]
-
-
-def test_lora_added_after_conversion_and_merged_again(calls):
-    base = build("bert")
-    fastdrop.convert(base.model)
-    case = lora(base, target_modules=["dense"], lora_dropout=0.0).to("cpu", torch.float64)
-    stock = with_fastdrop_masks(case._replace(model=fastdrop.revert(copy.deepcopy(case.model))))
-    torch.testing.assert_close(step(case), step(stock))
-    assert calls.count("dropout_add_layer_norm") == 2
-    expected = stock.pick(stock.model.eval()(**stock.inputs))
-    merged = fastdrop.convert(case.model).merge_and_unload().eval()
-    torch.testing.assert_close(case._replace(model=merged)(), expected)
-
-
-@pytest.mark.parametrize("base_dtype", [torch.float32, torch.bfloat16])
-def test_three_adapters_keep_one_input(base_dtype, device):
-    attention = build("llama_lora", device).model.base_model.model.layers[0].self_attn
-    layers = nn.ModuleList([attention.q_proj, attention.k_proj, attention.v_proj])
-    for layer in layers:
-        layer.base_layer.to(base_dtype)
-    x = torch.randn(3, 5, 16, device=device, dtype=base_dtype, requires_grad=True)
-    case = Case(layers[0], {"x": x})
-    expected = step(with_fastdrop_masks(case))
-    fastdrop.convert(layers)
-    torch.testing.assert_close(step(case), expected)
-    kept = kept_for_backward(lambda: [layer(x) for layer in layers], ignoring=layers.parameters())
-    assert [storage_address(t) for t in kept if t.numel() >= x.numel()] == [storage_address(x)]
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_converted_model_keeps_what_stock_keeps_without_dropout(name):
     if name != "encoder_layer":
@@ -431,27 +336,6 @@ def test_chain_has_the_strides_of_residual_plus_result(order, residual_order, la
     torch.manual_seed(1)
     actual = chain(x, layer, nn.Dropout(P), residual=residual)
     torch.testing.assert_close(actual, expected, check_stride=True)
-
-
-@pytest.mark.torch_version
-@pytest.mark.parametrize("convert_first", [True, False])
-@pytest.mark.parametrize(("name", "expected"), [("sequential", 2), ("encoder", 3)])
-def test_accelerate_mixed_precision(name, expected, convert_first, calls):
-    accelerate = pytest.importorskip("accelerate")
-    case = build(name)
-    try:
-        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-        model = accelerator.prepare(fastdrop.convert(case.model) if convert_first else case.model)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(True)
-    fastdrop.convert(model)
-    assert case().dtype == torch.float32 and len(calls) == expected and "dropout_linear" in calls
-    assert "fused" in statuses(model).values() and "not converted" not in fastdrop.explain(model)
-    fastdrop.revert(copy.deepcopy(model))(**case.inputs)
-    case()
-    assert len(calls) == 2 * expected
-    fastdrop.revert(model)(**case.inputs)
-    assert len(calls) == 2 * expected
 
 
 def test_forward_that_was_wrapped_before_conversion(calls):

@@ -5,14 +5,14 @@ import copy
 import pytest
 import torch
 from lora_oracle import BF16, F32, F64, is_one_node
-from model_zoo import Case, P, assert_converts, details, step, with_fastdrop_masks
-from oracle import assert_as_exact, error_of, kept_for_backward
+from model_zoo import Case, P, assert_converts, build, details, lora, record_calls, step, with_fastdrop_masks
+from oracle import assert_as_exact, error_of, kept_for_backward, storage_address
 from torch import nn
 
 import fastdrop
-from fastdrop.ops import lora
 
 peft = pytest.importorskip("peft")
+calls = pytest.fixture(record_calls, name="calls")
 
 
 def adapted(base, x, **config):
@@ -31,7 +31,7 @@ def linear(device="cpu", **config):
     "config", [{}, {"use_rslora": True}, {"lora_bias": True}, {"bias": "all"}, {"lora_dropout": 0.0}], ids=str
 )
 def test_one_node_gives_pefts_values(config, monkeypatch):
-    monkeypatch.setattr(lora, "UNMASKED_FROM", 0)
+    monkeypatch.setattr("fastdrop.ops.lora.UNMASKED_FROM", 0)
     case = linear(**config)
     assert_converts(case)
     assert is_one_node(case())
@@ -99,3 +99,64 @@ def test_qlora(device, dtype, autocast):
     with torch.autocast(device, BF16, dtype is F32):
         kept = kept_for_backward(lambda: (case.model(x), twin(x)))
     assert sum(tensor.nbytes for tensor in kept if tensor.shape == x.shape) == x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "drops", "setting"),
+    [
+        ({"use_dora": True}, lambda model: None, 7, "its lora_variant"),
+        ({}, lambda model: model.merge_adapter(), 0, "merged=True"),
+        ({}, lambda model: model.disable_adapter_layers(), 0, "disable_adapters=True"),
+    ],
+    ids=["dora", "merged", "disabled"],
+)
+def test_lora_settings_that_run_pefts_code(config, change, drops, setting, calls):
+    case = lora(**config).to("cpu", torch.float64)
+    case.model.get_input_embeddings().requires_grad_()
+    assert_converts(case, change)
+    assert calls == ["dropout"] * drops
+    found = {detail for name, detail in details(case.model).items() if "lora_dropout" in name}
+    assert found == {f"peft's Linear runs its own code because of {setting}"}
+
+
+def test_lora_with_two_active_adapters(calls):
+    case = build("llama_lora")
+    case.model.add_adapter("second", copy.deepcopy(case.model.peft_config["default"]))
+    case.model.base_model.set_adapter(["default", "second"])
+    assert_converts(case.to("cpu", torch.float64))
+    assert calls == ["dropout"] * 14
+
+
+def test_lora_with_adapter_names(calls):
+    layer = build("llama_lora").model.base_model.model.layers[0].self_attn.q_proj
+    case = Case(layer, {"x": torch.randn(2, 3, 16)}).to("cpu", torch.float64)
+    case.inputs["adapter_names"] = ["__base__", "default"]
+    assert_converts(case)
+    assert calls == ["dropout"]
+
+
+def test_lora_added_after_conversion_and_merged_again(calls):
+    base = build("bert")
+    fastdrop.convert(base.model)
+    case = lora(base, target_modules=["dense"], lora_dropout=0.0).to("cpu", torch.float64)
+    stock = with_fastdrop_masks(case._replace(model=fastdrop.revert(copy.deepcopy(case.model))))
+    torch.testing.assert_close(step(case), step(stock))
+    assert calls.count("dropout_add_layer_norm") == 2
+    expected = stock.pick(stock.model.eval()(**stock.inputs))
+    merged = fastdrop.convert(case.model).merge_and_unload().eval()
+    torch.testing.assert_close(case._replace(model=merged)(), expected)
+
+
+@pytest.mark.parametrize("base_dtype", [torch.float32, torch.bfloat16])
+def test_three_adapters_keep_one_input(base_dtype, device):
+    attention = build("llama_lora", device).model.base_model.model.layers[0].self_attn
+    layers = nn.ModuleList([attention.q_proj, attention.k_proj, attention.v_proj])
+    for layer in layers:
+        layer.base_layer.to(base_dtype)
+    x = torch.randn(3, 5, 16, device=device, dtype=base_dtype, requires_grad=True)
+    case = Case(layers[0], {"x": x})
+    expected = step(with_fastdrop_masks(case))
+    fastdrop.convert(layers)
+    torch.testing.assert_close(step(case), expected)
+    kept = kept_for_backward(lambda: [layer(x) for layer in layers], ignoring=layers.parameters())
+    assert [storage_address(t) for t in kept if t.numel() >= x.numel()] == [storage_address(x)]
