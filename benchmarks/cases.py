@@ -16,13 +16,15 @@ OPS = (
     "feed_forward",
     "dropout_conv",
     "conv_dropout",
+    "dropout_lora",
+    "attention",
 )
 
 
 class Case(NamedTuple):
     op: str
     shape: tuple[int, ...] = ()  # of the input
-    outputs: int = 0
+    outputs: int = 0  # or LoRA's rank
     p: float = 0.1
     activation: str | None = None
     shared_dims: tuple[int, ...] = ()
@@ -63,6 +65,10 @@ CASES = {
         Case("dropout_linear", (1024, 4096), 64),
         Case("dropout_linear", (1024, 1024), 1024),
         Case("dropout_linear", (512, 2048), 2048, p=0.5, shared_dims=(0,)),
+        Case("dropout_lora", (8, 64), 4),
+        Case("dropout_lora", (2048, 4096), 16),
+        Case("dropout_lora", (2048, 4096), 16, dtype="bfloat16"),
+        Case("dropout_lora", (2048, 4096), 64, dtype="bfloat16"),
         Case("linear_dropout", (8, 8), 8),
         Case("linear_dropout", (1024, 1024), 1024),
         Case("feed_forward", (1024, 512), 2048, activation="relu"),
@@ -93,6 +99,8 @@ CASES = {
         Case("dropout_linear", (32768, 4096), 64),
         Case("dropout_linear", (16384, 4096), 4096),
         Case("dropout_linear", (16384, 4096), 4096, p=0.5, shared_dims=(0,)),
+        Case("dropout_lora", (8192, 4096), 16),
+        Case("dropout_lora", (8192, 4096), 256),
         Case("linear_dropout", (32768, 64), 4096),
         Case("linear_dropout", (16384, 4096), 4096),
         Case("linear_dropout", (16384, 1024), 4096, activation="gelu"),

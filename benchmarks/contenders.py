@@ -106,6 +106,32 @@ def _set_up_model(case: Case, device: str, dtype: torch.dtype) -> Setup:
     return Setup([], list(stock.parameters()), steps)
 
 
+def _set_up_function(case: Case, x: Tensor) -> Setup:
+    """For an op that has no module of its own. Its peer is a function of the inputs and p."""
+    if case.op == "attention":
+        inputs, parameters = [x, *(torch.randn_like(x).requires_grad_() for _ in range(2))], []
+        p = case.p * case.training
+        ours = functools.partial(functional.scaled_dot_product_attention, dropout_p=p)
+
+        def stock(query: Tensor, key: Tensor, value: Tensor, p: float = p) -> Tensor:
+            return nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=p)
+
+    else:
+        inputs, shape = [x, x.new_empty(x.shape).normal_().requires_grad_()], (case.outputs, x.shape[-1])
+        parameters = down, up = [x.new_empty(size).normal_(std=0.02).requires_grad_() for size in (shape, shape[::-1])]
+
+        def ours(x: Tensor, base: Tensor) -> Tensor:
+            return functional.dropout_lora(x, down, up, p=case.p, scale=2.0, training=case.training, residual=base)
+
+        def stock(x: Tensor, base: Tensor, p: float = case.p) -> Tensor:
+            dropped = nn.functional.dropout(x, p, case.training)
+            return base + nn.functional.linear(nn.functional.linear(dropped, down), up) * 2.0
+
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+    steps = {"functional": ours, "compiled": compiled(ours), "eager": stock, "compile": compiled(stock)}
+    return Setup(inputs, parameters, steps | {"no_dropout": functools.partial(stock, p=0.0)})
+
+
 def set_up(case: Case, device: str) -> Setup:
     dtype = getattr(torch, case.dtype or ("float32" if device == "cpu" else "bfloat16"))
     if case.op in MODELS:
@@ -115,6 +141,8 @@ def set_up(case: Case, device: str) -> Setup:
     inputs = [torch.randn(case.shape, device=device, dtype=dtype).to(**layout).requires_grad_() for _ in range(count)]
     if case.transposed:
         inputs[0] = inputs[0].detach().mT.contiguous().mT.requires_grad_()
+    if case.op in ("dropout_lora", "attention"):
+        return _set_up_function(case, inputs[0])
     before, after = _neighbours(case)
 
     def stack(*middle: nn.Module) -> nn.Module:

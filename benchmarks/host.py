@@ -5,7 +5,6 @@
 The null GPU runs no kernel, so its times are the host's alone. `--device cpu` gives wall time at 64 elements.
 """
 
-import argparse
 import copy
 import functools
 import importlib.util
@@ -15,7 +14,6 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,7 +22,7 @@ from torch import Tensor, nn
 
 import fastdrop
 from benchmarks import models
-from benchmarks.measure import append_csv
+from benchmarks.measure import append_csv, option_parser
 from fastdrop import functional
 from fastdrop.runtime import loader, plans
 
@@ -229,12 +227,7 @@ def measure(name: str, device: str, rounds: int) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(CASES), default="cuda")
-    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
-    parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--csv", type=Path, help="append the results here")
-    options = parser.parse_args()
+    options = option_parser(__doc__, "cuda", 41).parse_args()
     torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs both alike, and adds noise
     torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has no plans for cuDNN's attention
     torch.set_default_dtype(torch.bfloat16 if options.device == "cuda" else torch.float32)

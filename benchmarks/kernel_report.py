@@ -19,8 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
 from fastdrop.backends import native
+from fastdrop.backends.branch import Branch
 from fastdrop.backends.library import NARROW, Conv, Linear
-from fastdrop.kernels import bias, conv, elementwise, gather, launch, linear, norm, tuning
+from fastdrop.kernels import bias, conv, elementwise, gather, launch, linear, lora, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 
@@ -28,7 +29,7 @@ Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "gather")
+FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "gather", "lora")
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -57,6 +58,20 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
     return {f"{kernels.__name__.rpartition('.')[2]} {name} n={other}": call for name, call in calls.items()}
 
 
+def _lora_calls(dtype: torch.dtype, adapter: torch.dtype, rank: int) -> Calls:
+    wide = torch.empty(4096, 1024, dtype=dtype)
+    down, up, low = (torch.empty(shape, dtype=adapter) for shape in ((rank, 1024), (1024, rank), (4096, rank)))
+    head = Branch(Drop(0.1, None, (), (0, 1), Backend.TRITON), 2.0, dtype, adapter), KEY
+    calls = {
+        "forward": partial(lora.lora, *head, (wide, down, up, None, wide), low, wide),
+        "up's backward": partial(lora.lora_up_backward, *head, (wide, low, up), (low, up, None)),
+        "down's backward": partial(lora.lora_down_backward, *head, (low, wide, down), (wide, down), wide),
+    }
+    if rank > lora.ONE_READ_RANK and adapter is dtype:  # that is two GEMMs of torch's
+        del calls["up's backward"]
+    return {f"lora {name} {str(adapter).removeprefix('torch.')} r={rank}": call for name, call in calls.items()}
+
+
 def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str | None) -> Calls:
     x, moments = torch.empty(1024, 1024, dtype=dtype), torch.empty(1024, 2)
     drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
@@ -76,6 +91,10 @@ def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str |
     if family == "gather":
         gathered = partial(gather.gather, x, torch.empty(1024, dtype=torch.int32), x, 2.0, activation)
         return {"gather": gathered, "gather backward": partial(gathered, x if activation else None)}
+    if family == "lora":  # which takes no activation, no rank above 256 and nothing but a 16-bit input
+        cases = [(dtype, adapter, n) for adapter in (dtype, torch.float32) for n in others if n <= 256]
+        is_served = dtype.itemsize == 2 and activation is None
+        return {name: call for case in cases * is_served for name, call in _lora_calls(*case).items()}
     kernels = {"linear": linear, "conv": conv}[family]
     return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
@@ -107,11 +126,8 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
             (code,) = sass.read(Path(file.name), arch).values()
         tile = [value for name, value in named.items() if name.startswith("BLOCK")]
         name, dropped = function.__name__, named.get("DROPPED", "")
-        in_loop = name.startswith(("masked_input", "both_gradients", "norm_backward", "bias_backward")) or dropped in (
-            "source",
-            "x",
-            "grad",
-        )
+        looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
+        in_loop = name.startswith(looping) or dropped in ("source", "x", "grad")
         # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
         elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
         row = _row(code, code.loop if in_loop else code.opcodes, elements, compiled.metadata.shared)

@@ -5,6 +5,7 @@ python -m benchmarks.lora --device cuda [--csv FILE]    # on a GPU, or under ../
 
 A branch's figure is its layer's less that of the base layer alone. Peak memory is the layer's. The null GPU runs no
 kernel, so its times are the host's alone. Bytes are a count of each launch's operands and results, never a timing.
+A case is named as "branch autocast", and --rounds 0 gives only the counts.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import copy
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import fastdrop
 from benchmarks.host import peak_bytes
-from benchmarks.measure import append_csv, interleaved
+from benchmarks.measure import append_csv, interleaved, option_parser
 from benchmarks.traffic import bytes_moved
 from fastdrop.runtime.private import lazy_clone
 
@@ -126,10 +126,8 @@ def counts(steps: dict[str, Step], is_branch: bool) -> dict[str, Any]:
 
 
 def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    on_gpu, ranks = (
-        options.device == "cuda",
-        options.ranks or ([8, 16, 64, 256] if options.device == "cuda" else [16, 64]),
-    )
+    on_gpu = options.device == "cuda"
+    ranks = options.ranks or ([8, 16, 64, 256] if on_gpu else [16, 64, 256])
     settings = [name for name in SETTINGS if name != "fp32" or not on_gpu]
     cases = [(branch, name, rank) for name in settings for rank in ranks]
     cases += [(llama_layer, name, 16) for name in (settings if on_gpu else settings[:1])]
@@ -140,7 +138,7 @@ def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         # Compiling takes longer than timing, so only one rank is compiled, and on a CPU only one case.
         compiled = options.rounds > 0 and rank == 16 and (on_gpu or (make, name, rank) == cases[0])
         steps, is_branch = make(SETTINGS[name], rank, options.device, compiled), make is branch
-        rounds = options.rounds if on_gpu or is_branch else min(options.rounds, 1)
+        rounds = options.rounds if on_gpu or is_branch else min(options.rounds, 3)
         times = interleaved(steps, options.device, rounds) if rounds else {}
         row = {"case": make.__name__, "setting": name, "rank": rank, "machine": machine}
         row["stock_us"] = round(times["stock"] - times["base"] * is_branch) if times else ""
@@ -149,14 +147,10 @@ def rows(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", default="", metavar="REGEX", help='run the cases that match, as "branch autocast"')
+    parser = option_parser(__doc__, None, None)
     parser.add_argument("--ranks", type=int, nargs="*")
-    parser.add_argument("--rounds", type=int, help="0 gives only the counts")
-    parser.add_argument("--csv", type=Path, help="append the results here")
     options = parser.parse_args()
-    options.rounds = {"cpu": 7, "cuda": 21}[options.device] if options.rounds is None else options.rounds
+    options.rounds = {"cpu": 31, "cuda": 21}[options.device] if options.rounds is None else options.rounds
     torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs all alike, and adds noise
     torch.backends.cuda.enable_cudnn_sdp(not IS_NULL)  # the null GPU has no plans for cuDNN's attention
     for index, row in enumerate(rows(options)):

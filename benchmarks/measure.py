@@ -1,5 +1,6 @@
 """Times training steps against each other, counts what they keep for backward, and writes the results down."""
 
+import argparse
 import csv
 import platform
 import random
@@ -67,6 +68,17 @@ def hardware(device: str) -> str:
         return torch.cuda.get_device_name()
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def option_parser(description: str | None, device: str | None, rounds: int | None) -> argparse.ArgumentParser:
+    """The options of every timing script, with these defaults. No device stands for a GPU if there is one."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=device)
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
+    parser.add_argument("--rounds", type=int, default=rounds, help="timed turns for each contender")
+    parser.add_argument("--csv", type=Path, help="a file for the results")
+    return parser
 
 
 def append_csv(path: Path | None, rows: list[dict[str, object]]) -> None:

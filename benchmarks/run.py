@@ -12,7 +12,6 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -87,16 +86,12 @@ def _surviving(case: Case) -> Iterator[None]:
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
-    parser.add_argument("--rounds", type=int, default=15, help="timed turns for each contender")
-    parser.add_argument("--csv", type=Path, help="write the results here")
+    parser = measure.option_parser(__doc__, None, 15)
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile; one times at a time")
     own = parser.add_argument_group("a case of your own")
     own.add_argument("--op", choices=OPS)
     own.add_argument("--shape", type=int, nargs="+")
-    own.add_argument("--outputs", type=int, help="features or channels of the layer")
+    own.add_argument("--outputs", type=int, help="features or channels of the layer, or LoRA's rank")
     own.add_argument("--p", type=float)
     own.add_argument("--activation", choices=list(ACTIVATIONS))
     own.add_argument("--shared-dims", type=int, nargs="+")
@@ -107,7 +102,7 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if bool(options.op) != bool(options.shape):
         parser.error("--op and --shape go together")
-    if options.op and bool(options.outputs) != any(word in options.op for word in ("linear", "conv", "feed")):
+    if options.op and bool(options.outputs) != any(word in options.op for word in ("linear", "conv", "feed", "lora")):
         parser.error(f"--op {options.op} {'takes no' if options.outputs else 'needs'} --outputs")
     return options
 

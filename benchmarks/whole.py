@@ -6,7 +6,6 @@ On a CPU: 2 layers in float32, time and the bytes kept for backward. On a GPU: 1
 memory. Each figure is followed by its ratio to the model with no dropout. `--rounds 0` times nothing.
 """
 
-import argparse
 import copy
 import gc
 import importlib.util
@@ -15,7 +14,6 @@ import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -24,7 +22,7 @@ from torch import Tensor, nn
 import fastdrop
 from benchmarks import measure, models
 from benchmarks.host import peak_bytes
-from benchmarks.measure import append_csv
+from benchmarks.measure import append_csv, option_parser
 
 LENGTHS = (128, 512, 1024)
 BASELINE = "no dropout"
@@ -121,12 +119,7 @@ def _line(rows: list[dict[str, object]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(SIZES), default="cpu")
-    parser.add_argument("--only", default="", metavar="REGEX", help='run the cases that match, such as "BERT 512"')
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--csv", type=Path, help="append the results here")
-    options = parser.parse_args()
+    options = option_parser(__doc__, "cpu", 6).parse_args()
     if importlib.util.find_spec("nullgpu"):  # it has no plans for cuDNN's attention
         torch.backends.cuda.enable_cudnn_sdp(False)
     for name, family in models.FAMILIES.items():

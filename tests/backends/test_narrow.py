@@ -1,4 +1,4 @@
-"""The CPU's kernel for a narrow Linear and for LoRA: each build, each edge of its tiles and each way to share it out."""
+"""The CPU's kernel for a narrow Linear and for LoRA: each build, edge of a tile and way to share it out."""
 
 import random
 

@@ -25,7 +25,7 @@ def report(arguments):
 
 
 def products(rows):
-    return [row for row in rows if row["function"].startswith(("masked", "both", "conv"))]
+    return [row for row in rows if row["function"].startswith(("masked", "both", "up_", "conv"))]
 
 
 def sampled(names, sample, *axes):
@@ -48,6 +48,7 @@ def test_cuda_kernels_are_built_and_lean():
     [
         ("linear", "bfloat16", "16 64 1024"),
         ("linear", "float16", "32"),
+        ("lora", "bfloat16", "16"),
         ("conv", "bfloat16", "64"),
         ("conv", "float16", "1024"),
     ],
