@@ -8,6 +8,7 @@
 #include "kernels.h"
 #include "launch.h"
 #include "narrow.h"
+#include "skip.h"
 
 namespace py = pybind11;
 using namespace fastdrop;
@@ -63,6 +64,14 @@ NarrowJob make_narrow(std::array<int64_t, 3> sizes, std::array<int, 2> codes, ui
   return job;
 }
 
+// The sizes are in SkipJob's order, and the codes are its dtype and activation.
+SkipJob make_skip(std::array<int64_t, 7> sizes, std::array<int, 2> codes, std::array<int64_t, 2> weight,
+                  std::array<int64_t, 3> x, std::array<int64_t, 3> out) {
+  const auto [batch, channels, outputs, taps, input_pixels, pixels, most_kept] = sizes;
+  return {{}, {}, batch, channels, outputs, taps, input_pixels, pixels, most_kept,
+          DType(codes[0]), Activation(codes[1]), {weight[0], weight[1]}, {x[0], x[1], x[2]}, {out[0], out[1], out[2]}};
+}
+
 template <class AnyJob>
 Words words_of(const AnyJob& job) {
   static_assert(sizeof job % 8 == 0 && sizeof job <= 8 * kMostWords);
@@ -82,7 +91,7 @@ Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device
 
 struct Build {
   const char* name;
-  HostKernel elementwise, narrow, attention, attention_backward;
+  HostKernel elementwise, narrow, skip, attention, attention_backward;
 };
 
 // The CPU builds that this processor can run, best first.
@@ -90,15 +99,15 @@ std::vector<Build> builds() {
   std::vector<Build> found;
 #ifdef FD_X86
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", avx512::elementwise, avx512::narrow, avx512::attention, avx512::attention_backward});
+    found.push_back({"avx512", avx512::elementwise, avx512::narrow, avx512::skip, avx512::attention, avx512::attention_backward});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", avx2::elementwise, avx2::narrow, avx2::attention, avx2::attention_backward});
+    found.push_back({"avx2", avx2::elementwise, avx2::narrow, avx2::skip, avx2::attention, avx2::attention_backward});
   }
 #endif
-  found.push_back({"portable", portable::elementwise, portable::narrow, portable::attention, portable::attention_backward});
+  found.push_back({"portable", portable::elementwise, portable::narrow, portable::skip, portable::attention, portable::attention_backward});
 #ifdef FD_CUDA
-  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::narrow, portable::attention, portable::attention_backward});
+  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::narrow, portable::skip, portable::attention, portable::attention_backward});
 #endif
   return found;
 }
@@ -147,16 +156,19 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Job>(module, "Job", py::module_local()).def(py::init(&make_job));
   py::class_<AttentionLaunch>(module, "AttentionJob", py::module_local()).def(py::init(&make_attention));
   py::class_<NarrowJob>(module, "NarrowJob", py::module_local()).def(py::init(&make_narrow));
-  py::dict elementwise, narrow, attention;
+  py::class_<SkipJob>(module, "SkipJob", py::module_local()).def(py::init(&make_skip));
+  py::dict elementwise, narrow, skip, attention;
   for (const Build& build : builds()) {
     elementwise[build.name] = py::cpp_function([build](const Job& job) { return callable({words_of(job), 6, build.elementwise}); });
     narrow[build.name] = py::cpp_function([build](const NarrowJob& job) { return callable({words_of(job), job.kOperands, build.narrow}); });
+    skip[build.name] = py::cpp_function([build](const SkipJob& job) { return callable({words_of(job), job.kOperands, build.skip}); });
     attention[build.name] = py::cpp_function([build](const AttentionLaunch& job, bool backward) {
       return callable({words_of(job), job.kOperands, backward ? build.attention_backward : build.attention});
     });
   }
   module.attr("elementwise") = elementwise;
   module.attr("narrow") = narrow;
+  module.attr("skip") = skip;
   module.attr("attention") = attention;
 #ifdef FD_CUDA
   module.def("cuda_module", [](int device) { return Module(cuda::image(), device); });

@@ -11,18 +11,21 @@ namespace fastdrop {
 namespace portable {
 void elementwise(const void* block, int threads);
 void narrow(const void* block, int threads);
+void skip(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace portable
 namespace avx2 {
 void elementwise(const void* block, int threads);
 void narrow(const void* block, int threads);
+void skip(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace avx2
 namespace avx512 {
 void elementwise(const void* block, int threads);
 void narrow(const void* block, int threads);
+void skip(const void* block, int threads);
 void attention(const void* block, int threads);
 void attention_backward(const void* block, int threads);
 }  // namespace avx512

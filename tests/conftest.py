@@ -127,6 +127,20 @@ def device(request, monkeypatch):
     return request.param.removesuffix("_in_python")
 
 
+@pytest.fixture(params=BUILDS[:3])
+def each_build(request, monkeypatch):
+    """Each instruction set of the CPU's matrix kernels."""
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[1, 2, 6, 7])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=range(3))
 def each_tile(request, monkeypatch):
     def pinned(key, candidates, run, device):

@@ -164,12 +164,7 @@ class Pass {
   Matrix<S> total(Matrix<S> own, int first, int step, int count, int64_t rows, int64_t columns) const {
     const int64_t pitch = pitch_ / sizeof(S);
     const Matrix<S> sums{own.data + first * pitch, own.row};
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int term = 1; term < count; ++term) {
-        S* const to = sums.at(i);
-        for (int64_t j = 0; j < columns; j += kLanes<S>) store(to + j, load(to + j) + load(to + term * step * pitch + j));
-      }
-    }
+    for (int term = 1; term < count; ++term) add_to(sums, {sums.data + term * step * pitch, sums.row}, rows, columns);
     return sums;
   }
 

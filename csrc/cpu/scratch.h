@@ -27,23 +27,26 @@ struct Carver {
 // The calling thread owns all parts' memory, so a failure to allocate is thrown outside any parallel region.
 class Scratch {
  public:
-  // carve(Carver&) takes one part's buffers, and must not touch them.
+  // carve(Carver&) takes one part's buffers, and must not touch them. All parts see the same `shared_bytes`.
   template <class Carve>
-  Scratch(int parts, Carve carve) : store_(thread_store()) {
+  Scratch(int parts, Carve carve, size_t shared_bytes = 0) : store_(thread_store()), parts_(parts) {
     Carver measure;
     carve(measure);
     pitch_ = measure.next;
-    if (store_.size >= parts * pitch_) return;
+    size_ = parts * pitch_ + shared_bytes;
+    if (store_.size >= size_) return;
     store_.release();
-    store_.data = operator new(parts * pitch_, std::align_val_t(kCacheLine));
-    store_.size = parts * pitch_;
+    store_.data = operator new(size_, std::align_val_t(kCacheLine));
+    store_.size = size_;
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() {
-    if (pitch_ > kRetainedBytes) store_.release();
+    if (size_ > parts_ * kRetainedBytes) store_.release();
   }
 
   Carver carver(int part) const { return {reinterpret_cast<uintptr_t>(store_.data) + part * pitch_, pitch_}; }
+
+  void* shared() const { return static_cast<char*>(store_.data) + parts_ * pitch_; }
 
  private:
   struct Store {
@@ -64,7 +67,8 @@ class Scratch {
   }
 
   Store& store_;
-  size_t pitch_;
+  const int parts_;
+  size_t pitch_, size_;
 };
 
 }  // namespace

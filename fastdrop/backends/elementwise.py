@@ -3,6 +3,8 @@
 Operands may have any strides. Results are dense in the Drop's order.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,12 @@ def forward(
     )
     launch(drop, key, Operands(source, contiguous(bias, x.dtype), dense(residual, drop.order, dtype), out=out))
     return out
+
+
+def shared_mask(p: float, key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """0 or the scale for each decision, on a CPU. `shape` is that of a tensor without its shared dimensions."""
+    ones = torch.ones(shape, dtype=dtype, device="cpu")
+    return forward(Drop(p).over(tuple(range(len(shape))), Backend.NATIVE), key, ones, dtype, reuses=True)
 
 
 def backward(

@@ -118,9 +118,6 @@ class Conv(NamedTuple):
         ordered = x.is_contiguous() or x.movedim(1, -1).is_contiguous()
         return shared_dims == tuple(range(2, x.dim())) and self.groups == 1 and ordered
 
-    def grouped(self, tensor: Tensor, shared_dims: Dims) -> Tensor:
-        return tensor
-
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _CONVOLUTIONS[len(self.stride) - 1].call(x, weight, bias, *self)
 

@@ -21,7 +21,6 @@ from fastdrop.runtime.op import named
 from fastdrop.runtime.private import surely
 
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
-SKIPS_FROM = 128  # channels of a convolution on a CPU
 WIDEST_NORM = 8192  # a row must fit in registers
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
@@ -33,6 +32,7 @@ class Method(Enum):
     GEMM = "fastdrop.kernels.linear"
     CONV = "fastdrop.kernels.conv"
     SKIP = "fastdrop.backends.skip"
+    SKIP_CONV = "fastdrop.backends.skip_conv"
     NARROW = "fastdrop.backends.narrow"
 
     def kernels(self) -> Any:
@@ -43,6 +43,11 @@ class Method(Enum):
 def why_not(backend: Backend, device: torch.device) -> str | None:
     """Why a backend cannot serve a CPU or CUDA device, or None if it can."""
     return (native if backend is Backend.NATIVE else triton).why_not(device)
+
+
+@private.constant
+def _is_outrun(dtype: torch.dtype) -> bool:
+    return native.is_outrun_by_torch(dtype)
 
 
 def _obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
@@ -121,11 +126,13 @@ def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: t
         aligned = dtype.itemsize == 2 and channels % 16 == 0 and outputs % 16 == 0
         saved = drop.p * pixels * outputs
         return aligned and drop.p >= 0.3 and saved >= 800 * (pixels + outputs) and saved * channels >= 2**37
-    if dtype.itemsize == 2:  # for most numbers of channels torch's GEMM is slow, and its convolution's gradient wrong
+    if dtype.itemsize == 2:  # for most numbers of channels torch's GEMM is slow, and its convolution outruns ours
         return False
-    if isinstance(layer, Conv):  # each sample pays for a dozen of oneDNN's calls, and for reordering its weights
-        large = pixels // math.prod(layer.stride) >= 1024 and outputs >= 8 * SKIPS_FROM and channels >= SKIPS_FROM
-        return drop.p >= 0.5 and large
+    if isinstance(layer, Conv):
+        each = math.prod(layer.output_shape(x, weight)[2:])
+        large = each >= 192 and len(x) * each >= 1024 and drop.p * len(x) * each * weight.numel() >= 2**26
+        wide = channels >= 32 and len(weight) >= 64 and outputs >= 512 * math.prod(layer.stride)
+        return drop.p >= 0.3 and large and wide and pixels < 2**31 and not _is_outrun(dtype)
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
 
 
@@ -138,11 +145,6 @@ def _can_gather(drop: Drop, layer: Layer, key: Tensor | None, x: Tensor) -> bool
 
 def is_narrow(layer: Layer, weight: Tensor) -> bool:
     return isinstance(layer, Linear) and 0 < weight.shape[0] <= NARROW
-
-
-@private.constant
-def _is_outrun(dtype: torch.dtype) -> bool:
-    return native.is_outrun_by_torch(dtype)
 
 
 def cpu_multiplies(rank: int, dtype: torch.dtype) -> bool:
@@ -164,7 +166,7 @@ def before(
     skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
     if x.is_cpu and drop.backend is Backend.NATIVE:
         if skippable and surely(x.numel() > 0) and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
-            return Method.SKIP
+            return Method.SKIP_CONV if isinstance(layer, Conv) else Method.SKIP
         fuses = is_narrow(layer, weight) and not drop.shared_dims and surely(x.numel() > 0) and x.is_contiguous()
         return Method.NARROW if fuses and _narrow_pays(x, weight, dtype) else None
     if not has_kernels(layer, x, weight, dtype):

@@ -55,7 +55,8 @@ def stock_of(cls: type) -> type:
 
 # A wrapper that was put around one of these forwards still calls it after `revert`, hence their tests for _Converted.
 def _sequential_forward(stock: Any) -> Callable:
-    plain, fused = FORWARDS[nn.Sequential], Sequential.forward
+    plain = FORWARDS[nn.Sequential]
+    fused: Callable = Sequential.forward
 
     def forward(self: Any, input: Any) -> Any:
         if isinstance(self, _Converted) and stock.forward is plain:

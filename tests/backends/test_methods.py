@@ -51,9 +51,9 @@ def skipped_columns(rng):
 
 
 def skipped_channels(rng):
-    shape, dilation = (2, rule.SKIPS_FROM + rng.randrange(20), 32, rng.randint(32, 35)), rng.choice([1, 2, 12])
-    options = {"p": rng.uniform(0.5, 0.9), "shared_dims": (2, 3), "padding": dilation, "dilation": dilation}
-    return *conv(rng, "dropout_conv", "cpu", [F32, F32, F64], shape, rule.SKIPS_FROM + rng.randrange(9)), options
+    shape, dilation = (2, rng.randint(100, 150), 32, rng.randint(32, 35)), rng.choice([1, 2, 12])
+    options = {"p": rng.uniform(0.4, 0.9), "shared_dims": (2, 3), "padding": dilation, "dilation": dilation}
+    return *conv(rng, "dropout_conv", "cpu", [F32, F32, F64], shape, rng.randint(100, 150)), options
 
 
 def narrow(rng):
@@ -97,7 +97,7 @@ def masked_tiles(rng):
         pytest.param(draw, method, seed, marks=marks or ([slow] if seed >= quick else []), id=f"{draw.__name__}-{seed}")
         for draw, method, quick, seeds, marks in [
             (skipped_columns, Method.SKIP, 1, 6, []),
-            (skipped_channels, Method.SKIP, 1, 5, []),
+            (skipped_channels, Method.SKIP_CONV, 1, 5, []),
             (narrow, Method.NARROW, 1, 5, []),
             (elementwise, None, 6, 16, []),
             (gathered_columns, Method.SKIP, 0, 4, GPU),

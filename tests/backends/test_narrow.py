@@ -5,7 +5,6 @@ import random
 import lora_oracle
 import pytest
 import torch
-from conftest import BUILDS, _enter
 from lora_oracle import BF16, F16, F32, F64
 from oracle import DTYPES, check, operands
 
@@ -16,21 +15,13 @@ from fastdrop.functional import dropout_linear, dropout_lora
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]
 
 
-@pytest.fixture(autouse=True, params=BUILDS[:3])
-def _each_build_at_any_size(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def _at_any_size(each_build, monkeypatch):
     passes, run = [], narrow._Pass.run
     monkeypatch.setattr(rule, "_narrow_pays", lambda *arguments: True)
     monkeypatch.setattr(narrow._Pass, "run", lambda *arguments: passes.append(run(*arguments)))
-    yield from _enter(request.param, monkeypatch)
-    assert passes
-
-
-@pytest.fixture(params=[1, 2, 6, 7])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
     yield
-    torch.set_num_threads(before)
+    assert passes
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,11 +1,11 @@
-"""Layers that leave dropped channels out, with torch's indexing and with the Triton gather."""
+"""A Linear that leaves dropped features out, with torch's indexing and with the Triton gather."""
 
 from functools import partial
 
 import pytest
 import torch
 from drawn import leave_keys_to_the_op
-from oracle import check, images, operands
+from oracle import check, operands
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,8 +24,6 @@ def groups(monkeypatch):
     keys, original = [], skip._groups
     monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
     monkeypatch.setattr(skip, "_groups", lambda *arguments: keys.append(arguments[2]) or original(*arguments))
-    # On inputs this small, torch would give a batch and a single sample algorithms that round differently.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     leave_keys_to_the_op(monkeypatch)
     return keys
 
@@ -50,15 +48,6 @@ def test_a_mask_for_each_group_of_rows(groups, shared_dims, activation, bias):
     tensors = {name: t for name, t in operands("dropout_linear", width=37).items() if bias or name != "bias"}
     check("dropout_linear", tensors, 0.5, shared_dims, activation=activation)
     assert groups
-
-
-@pytest.mark.parametrize("channels_last", [True, False])
-@pytest.mark.parametrize("activation", [None, "silu"])
-@pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}], ids=str)
-def test_convolution(groups, channels_last, activation, geometry):
-    tensors = images("cpu", torch.float32, (3, 20, 6, 7), 10, (3, 2), channels_last)
-    out = check("dropout_conv", tensors, 0.5, (2, 3), activation=activation, **geometry)["out"]
-    assert groups and out.is_contiguous() != channels_last
 
 
 @pytest.mark.parametrize("wanted", ["x", "weight"])
@@ -104,13 +93,6 @@ def test_compute_dtype(skipping):
     tensors = operands("dropout_linear", skipping, torch.float16)
     tensors["x"] = tensors["x"].detach().float().requires_grad_()
     check("dropout_linear", tensors, 0.5, (0, 1), compute_dtype=torch.float16)
-
-
-@pytest.mark.parametrize("p", [1e-9, 0.5, 1])
-def test_samples_that_keep_none_or_all(groups, p):
-    """At p = 0.5, 24 samples of two channels hold every case."""
-    check("dropout_conv", images("cpu", torch.float32, (24, 2, 5), 3, (3,)), p, (2,), activation="gelu")
-    assert groups
 
 
 def test_a_dropped_channel_is_never_read(skipping):

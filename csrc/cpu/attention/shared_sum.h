@@ -50,9 +50,7 @@ class SharedSum {
       const int64_t begin = schedule_.begin(part), end = schedule_.begin(part + 1), first = begin / span_ * span_;
       if (begin == end) continue;
       if (first < begin) {
-        const A* const from = share(part, true).at(row);
-        A* const to = total.at(row);
-        for (int64_t i = 0; i < rows * total.row; i += kLanes<A>) store(to + i, load(to + i) + load(from + i));
+        add_to(total.from(row), share(part, true).from(row), rows, total.row);
         if (end < first + span_) continue;
         write(schedule_.block_at(first), total, row, rows);
       }

@@ -23,6 +23,20 @@ Panels<A> take_panels(Carver& carver, int64_t depth, int64_t columns) {
   return {carver.take<A>(words * round_up(columns, kLanes<A>)), words};
 }
 
+// For rows whose elements are neighbours.
+template <class A>
+void clear(Matrix<A> matrix, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) std::memset(matrix.at(i), 0, columns * sizeof(A));
+}
+
+// In whole vectors.
+template <class A>
+void add_to(Matrix<A> sums, Matrix<A> term, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; j += kLanes<A>) store(sums.at(i) + j, load(sums.at(i) + j) + load(term.at(i) + j));
+  }
+}
+
 // What is packed is a Matrix, or anything else that has this function: up to a vector of `count` elements from (i, j).
 template <class A, class T>
 FD_INLINE Vector<A> fetch(const Matrix<const T>& from, int64_t i, int64_t j, int64_t count) {
@@ -119,7 +133,9 @@ FD_NOINLINE void unpack_any(Matrix<T> to, Matrix<A> from, int64_t rows, int64_t 
   for (int64_t j = 0; j < columns; j += kLanes<A>) {
     for (int64_t i = 0; i < rows; i += kLanes<A>) {
       Vector<A> square[kLanes<A>];
-      for (int r = 0; r < kLanes<A>; ++r) square[r] = i + r < rows ? load(from.at(i + r, j)) * factor : Vector<A>{};
+      for (int r = 0; r < kLanes<A>; ++r) {
+        square[r] = i + r < rows ? load_some<A>(from.at(i + r, j), 1, columns - j) * factor : Vector<A>{};
+      }
       transpose(square);
       for (int64_t c = 0; c < least(kLanes<A>, columns - j); ++c) store_some<A>(to.at(i, j + c), square[c], rows - i);
     }

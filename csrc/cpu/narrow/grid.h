@@ -15,16 +15,6 @@ constexpr int64_t kTileColumns = 512;
 constexpr int64_t kStripRank = 16, kStripRows = 12;
 constexpr int64_t kColumnStep = 64;  // whole register tiles of every width
 
-struct Range {
-  int64_t first, size;
-
-  // One of `count` nearly equal shares, in whole units. It may be empty.
-  Range share(int64_t index, int64_t count, int64_t unit) const {
-    const int64_t units = divide_up(size, unit), begin = least(size, units * index / count * unit);
-    return {first + begin, least(size, units * (index + 1) / count * unit) - begin};
-  }
-};
-
 class Grid {
  public:
   Grid(const NarrowJob& job, int threads) : job_(job) {

@@ -1,19 +1,12 @@
 // The elementwise work on one tile of the wide matrices: reading S, and writing wide_out.
 #pragma once
 
-#include "../../activation.h"
+#include "../matrix/activated.h"
 #include "../matrix/pack.h"
 #include "../matrix/tile_mask.h"
 
 namespace fastdrop {
 namespace {
-
-// One copy serves every dtype and loop: few calls have an activation, and its arithmetic hides the call.
-template <class A>
-FD_NOINLINE Vector<A> activated(Activation activation, Vector<A> value, Vector<A> grad, bool gives_grad) {
-  with_activation(activation, [&](auto tag) { activate<tag.value, Math<A>>(value, grad); });
-  return gives_grad ? grad : value;
-}
 
 // A tile's rows lie far apart, which the processor's own prefetcher does not follow.
 template <class T>
