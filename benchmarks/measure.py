@@ -21,8 +21,8 @@ def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
     saved = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        saved[_storage_address(tensor)] = tensor.detach()
-        return tensor.detach()
+        saved[_storage_address(tensor)] = kept = tensor.detach()  # a second holder would stop it being shared
+        return kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         forward()

@@ -4,7 +4,7 @@ Each call reads the modules afresh and reduces each to a kind, so a hook, a new 
 once. What fuses with what depends on the kinds alone, and is planned once for each row of kinds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -296,6 +296,16 @@ def chain(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_d
     return x if norm is None else norm(x)
 
 
+def chain_in_eval(x: Any, steps: Collection[nn.Module]) -> Any:
+    """`chain` for modules that are unlikely to be training. Finding that out from a plan costs a tiny model 5%."""
+    for step in steps:
+        if step.training:
+            return chain(x, *steps)
+    for step in steps:
+        x = step(x)
+    return x
+
+
 class Sequential(nn.Sequential):
     """nn.Sequential, with the same children and state_dict.
 
@@ -304,9 +314,4 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Any) -> Any:
         steps = getattr(self, MODULES).values()
-        for step in steps:
-            if step.training:
-                return chain(input, *steps)
-        for step in steps:  # nothing drops, and finding that out from a plan would cost a tiny model 5%
-            input = step(input)
-        return input
+        return chain(input, *steps) if self.training else chain_in_eval(input, steps)

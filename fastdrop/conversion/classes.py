@@ -17,8 +17,8 @@ from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointi
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
-from fastdrop.runtime.private import REPLICATE
-from fastdrop.sequential import FORWARDS, Sequential
+from fastdrop.runtime.private import MODULES, REPLICATE
+from fastdrop.sequential import FORWARDS, chain, chain_in_eval
 
 _subclasses: dict[type, Any] = {}
 
@@ -56,11 +56,11 @@ def stock_of(cls: type) -> type:
 # A wrapper that was put around one of these forwards still calls it after `revert`, hence their tests for _Converted.
 def _sequential_forward(stock: Any) -> Callable:
     plain = FORWARDS[nn.Sequential]
-    fused: Callable = Sequential.forward
 
     def forward(self: Any, input: Any) -> Any:
         if isinstance(self, _Converted) and stock.forward is plain:
-            return fused(self, input)
+            steps = getattr(self, MODULES).values()
+            return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]
         return stock.forward(self, input)
 
     return forward
