@@ -91,7 +91,7 @@ Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device
 
 struct Build {
   const char* name;
-  HostKernel elementwise, narrow, skip, attention, attention_backward;
+  CpuKernels kernels;
 };
 
 // The CPU builds that this processor can run, best first.
@@ -99,15 +99,14 @@ std::vector<Build> builds() {
   std::vector<Build> found;
 #ifdef FD_X86
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", avx512::elementwise, avx512::narrow, avx512::skip, avx512::attention, avx512::attention_backward});
+    found.push_back({"avx512", avx512::kKernels});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", avx2::elementwise, avx2::narrow, avx2::skip, avx2::attention, avx2::attention_backward});
-  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", avx2::kKernels});
 #endif
-  found.push_back({"portable", portable::elementwise, portable::narrow, portable::skip, portable::attention, portable::attention_backward});
+  found.push_back({"portable", portable::kKernels});
 #ifdef FD_CUDA
-  found.push_back({"cuda_on_host", cuda::elementwise_on_host, portable::narrow, portable::skip, portable::attention, portable::attention_backward});
+  found.push_back({"cuda_on_host", portable::kKernels});
+  found.back().kernels.elementwise = cuda::elementwise_on_host;
 #endif
   return found;
 }
@@ -138,6 +137,11 @@ py::object callable(Launch launch) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, owner.ptr()));
 }
 
+template <class AnyJob>
+py::cpp_function launch_maker(int pointers, HostKernel kernel) {
+  return py::cpp_function([=](const AnyJob& job) { return callable({words_of(job), pointers, kernel}); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -159,11 +163,12 @@ PYBIND11_MODULE(_C, module) {
   py::class_<SkipJob>(module, "SkipJob", py::module_local()).def(py::init(&make_skip));
   py::dict elementwise, narrow, skip, attention;
   for (const Build& build : builds()) {
-    elementwise[build.name] = py::cpp_function([build](const Job& job) { return callable({words_of(job), 6, build.elementwise}); });
-    narrow[build.name] = py::cpp_function([build](const NarrowJob& job) { return callable({words_of(job), job.kOperands, build.narrow}); });
-    skip[build.name] = py::cpp_function([build](const SkipJob& job) { return callable({words_of(job), job.kOperands, build.skip}); });
-    attention[build.name] = py::cpp_function([build](const AttentionLaunch& job, bool backward) {
-      return callable({words_of(job), job.kOperands, backward ? build.attention_backward : build.attention});
+    const CpuKernels kernels = build.kernels;
+    elementwise[build.name] = launch_maker<Job>(6, kernels.elementwise);
+    narrow[build.name] = launch_maker<NarrowJob>(NarrowJob::kOperands, kernels.narrow);
+    skip[build.name] = launch_maker<SkipJob>(SkipJob::kOperands, kernels.skip);
+    attention[build.name] = py::cpp_function([kernels](const AttentionLaunch& job, bool backward) {
+      return callable({words_of(job), job.kOperands, backward ? kernels.attention_backward : kernels.attention});
     });
   }
   module.attr("elementwise") = elementwise;

@@ -7,27 +7,23 @@
 
 namespace fastdrop {
 
-// The matrix kernels throw std::bad_alloc if there is no room for scratch.
+// All but the first throw std::bad_alloc if there is no room for scratch.
+struct CpuKernels {
+  using Kernel = void(const void* block, int threads);
+  Kernel *elementwise, *narrow, *skip, *attention, *attention_backward;
+};
+
 namespace portable {
-void elementwise(const void* block, int threads);
-void narrow(const void* block, int threads);
-void skip(const void* block, int threads);
-void attention(const void* block, int threads);
-void attention_backward(const void* block, int threads);
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
 }  // namespace portable
 namespace avx2 {
-void elementwise(const void* block, int threads);
-void narrow(const void* block, int threads);
-void skip(const void* block, int threads);
-void attention(const void* block, int threads);
-void attention_backward(const void* block, int threads);
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
 }  // namespace avx2
 namespace avx512 {
-void elementwise(const void* block, int threads);
-void narrow(const void* block, int threads);
-void skip(const void* block, int threads);
-void attention(const void* block, int threads);
-void attention_backward(const void* block, int threads);
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
 }  // namespace avx512
 
 namespace cuda {

@@ -151,11 +151,13 @@ class Pass {
 
   void expand(Matrix<A> low, int64_t column, int64_t first, TileWork tile) {
     matmul<Format>(tile_, low, weight_.from(column), tile.rows, tile.columns, job_.rank, false);
-    if (job_.activation != Activation::none) with(Operand::wide, first, [&](auto* wide) { multiply_by_slope(tile_, wide, tile); });
+    if (job_.activation != Activation::none) {
+      with(Operand::wide, first, [&](auto* wide) { multiply_by_slope(tile_, wide, tile); });
+    }
     with(Operand::wide_out, first, [&](auto* out) {
-      const auto* added = job_.has(Operand::added) ? static_cast<decltype(out)>(job_.addresses[Operand::added]) + first : nullptr;
+      const auto* const added = static_cast<decltype(out)>(job_.addresses[Operand::added]);
       const A* const bias = job_.has(Operand::bias) ? bias_.at(0, column) : nullptr;
-      TilesOf<decltype(out)>::write_out(out, tile_, tile, A(job_.factor), bias, added);
+      TilesOf<decltype(out)>::write_out(out, tile_, tile, A(job_.factor), bias, added ? added + first : added);
     });
   }
 

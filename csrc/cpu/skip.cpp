@@ -163,7 +163,8 @@ template <class A, template <class> class Pass, class Work, class... Arguments>
 void each_part(const SkipJob& job, int threads, int parts, int terms, Work work, Arguments... arguments) {
   const Scratch scratch(parts, [&](Carver& carver) { Pass<A>{job, carver, arguments...}; }, Weights<A>(job, terms).bytes());
   const Weights<A> weights(job, terms, scratch.shared());
-  if (job.addresses[SkipJob::out] || job.addresses[SkipJob::grad_x]) parallel(threads, parts, [&](int part) { weights.read(part, parts); });
+  const bool reads_weight = job.addresses[SkipJob::out] || job.addresses[SkipJob::grad_x];
+  if (reads_weight) parallel(threads, parts, [&](int part) { weights.read(part, parts); });
   parallel(threads, parts, [&](int part) {
     Carver carver = scratch.carver(part);
     Pass<A> pass(job, carver, arguments...);
@@ -187,7 +188,8 @@ void run(const SkipJob& job, int threads) {
   const int across = int(least(threads / terms, units));
   const auto work = [&](auto& pass, int part, const auto& weights) {
     const int term = part / across;
-    pass.run(samples.share(term, terms, 1), channels.share(part % across, across, kLanes<A>), weights.transposed(), weights.term(term));
+    const Range own = channels.share(part % across, across, kLanes<A>);
+    pass.run(samples.share(term, terms, 1), own, weights.transposed(), weights.term(term));
   };
   each_part<A, Backward>(job, threads, terms * across, terms, work, least(job.most_kept, divide_up(units, across) * kLanes<A>));
 }

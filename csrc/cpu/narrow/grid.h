@@ -24,9 +24,12 @@ class Grid {
     int64_t lowest = INT64_MAX;
     for (int64_t across = 1; across <= least(most_parts, divide_up(job.columns, kColumnStep)); ++across) {
       const int64_t down = least(most_parts / across, job.rows);
-      const int64_t height = divide_up(job.rows, down), width = divide_up(divide_up(job.columns, kColumnStep), across) * kColumnStep;
+      const int64_t height = divide_up(job.rows, down), width = round_up(divide_up(job.columns, across), kColumnStep);
       const int64_t cost = height * width + kEdgeCost * (height + width);
-      if (cost < lowest) lowest = cost, parts_down = int(down), parts_across = int(across), most_rows = height, most_columns = width;
+      if (cost >= lowest) continue;
+      lowest = cost;
+      parts_down = int(down), parts_across = int(across);
+      most_rows = height, most_columns = width;
     }
   }
 

@@ -23,7 +23,8 @@ struct TileWork {
 
   // Up to `count` rows from `first`.
   TileWork strip(int64_t first, int64_t count) const {
-    return {least(count, rows - first), columns, stride, ahead, {mask.flags, mask.flags ? mask.starts + first : nullptr}, activation};
+    const TileMask::Rows below{mask.flags, mask.flags ? mask.starts + first : nullptr};
+    return {least(count, rows - first), columns, stride, ahead, below, activation};
   }
 };
 
