@@ -8,6 +8,9 @@ namespace {
 
 using Operand = NarrowJob::Operand;
 
+// grad_weight is summed over this many rows at a time, as one running sum of all tiles would round too much.
+constexpr int64_t kRowsPerSum = 32 * kTileRows;
+
 // A left-hand operand that is summed over its rows, laid out by pack_panels.
 template <class A>
 struct Downwards {
@@ -42,6 +45,7 @@ class Pass {
         bias_(take_matrix<A>(carver, 1, reduces_ ? job.rank : grid.most_columns)),
         low_sums_(take_matrix<A>(carver, reduces_ && grid.parts_across > 1 ? grid.most_rows : kTileRows, job.rank)),
         weight_sums_(take_matrix<A>(carver, summed_ranks_, grid.most_columns + kLanes<A>)),
+        recent_sums_(take_matrix<A>(carver, grid.most_rows > kRowsPerSum ? summed_ranks_ : 0, weight_sums_.row)),
         bias_sums_(take_matrix<double>(carver, job.has(Operand::grad_bias), grid.most_columns)) {}
 
   void run() {
@@ -140,13 +144,17 @@ class Pass {
       if (job_.has(Operand::grad_bias)) sum_columns<A>(bias_sums_.at(0, column), wide, tile, row > 0);
     });
     const Matrix<A> low = low_downwards_.words.transposed();
-    matmul<Format>(weight_sums_.from(0, column), low, packed, job_.rank, tile.columns, tile.rows, row > 0);
+    const Matrix<A> sums = weight_sums_.from(0, column), recent = row < kRowsPerSum ? sums : recent_sums_.from(0, column);
+    matmul<Format>(recent, low, packed, job_.rank, tile.columns, tile.rows, row % kRowsPerSum > 0);
+    const int64_t end = row + tile.rows;
+    if (row >= kRowsPerSum && (end % kRowsPerSum == 0 || end == rows_.size)) add_to(sums, recent, job_.rank, tile.columns);
   }
 
   void reduce(Matrix<A> sums, int64_t column, int64_t first, TileWork tile) {
     const Matrix<A> packed{tile_.data, kTileColumns / kPack + kLanes<A>};
     with(Operand::wide, first, [&](auto* wide) { TilesOf<decltype(wide)>::pack_left(packed, {wide, tile}); });
-    matmul<Format>(sums, packed, weight_.from(0).from(column / kPack, 0), tile.rows, job_.rank, tile.columns, column > 0);
+    const int64_t step = job_.format == DType::float32 ? exact_step(job_.columns) : kDepthStep;
+    matmul<Format>(sums, packed, weight_.from(0).from(column / kPack, 0), tile.rows, job_.rank, tile.columns, column > 0, step);
   }
 
   void expand(Matrix<A> low, int64_t column, int64_t first, TileWork tile) {
@@ -207,7 +215,7 @@ class Pass {
   const Matrix<A> tile_;  // each product's operand or result in turn
   const Matrix<A> low_;
   const Downwards<A> low_downwards_;
-  const Matrix<A> bias_, low_sums_, weight_sums_;
+  const Matrix<A> bias_, low_sums_, weight_sums_, recent_sums_;
   const Matrix<double> bias_sums_;  // torch sums pairwise, which a running sum of floats would fall behind
 };
 

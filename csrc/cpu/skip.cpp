@@ -65,7 +65,7 @@ class Forward : Buffers<A> {
       const Range part{pixels.first + done, least(kTilePixels, pixels.size - done)};
       kept.unfold(windows, image, part);
       if (bias) pack_rows<Format>(tile, Matrix<const A>{bias, 0}, part.size, job.outputs);
-      matmul<Format>(tile, windows, weight_, part.size, job.outputs, kept.depth(), bias);
+      matmul<Format>(tile, windows, weight_, part.size, job.outputs, kept.depth(), bias, exact_step(kept.depth()));
       unpack_any(B::template pixels_of<A>(SkipJob::out, sample, part.first), tile, part.size, job.outputs, A(1));
     }
   }
@@ -131,7 +131,7 @@ class Backward : Buffers<A> {
       if (is_planar) pack_rows<Format>(grad_planes_, grad.transposed(), job.outputs, pixels.size);
       if (!is_planar) pack_rows<Format>(tile, grad, pixels.size, job.outputs);
       const Matrix<A> left = is_planar ? grad_planes_.transposed() : tile;
-      matmul<Format>(windows, left, weight_.from(0), pixels.size, kept.depth(), job.outputs, false);
+      matmul<Format>(windows, left, weight_.from(0), pixels.size, kept.depth(), job.outputs, false, exact_step(job.outputs));
       // The last tap's last vector reaches past the product, where stale bits could be slow subnormals.
       clear(windows.from(0, kept.depth()), pixels.size, kLanes<A>);
       kept.fold(grad_image_, windows, pixels);

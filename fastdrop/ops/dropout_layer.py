@@ -138,6 +138,9 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     drop, needs = drop.over(memory_order(x), backend), needs_of(x, weight, bias)
     if not rule.converts(x.dtype, dtype) or (bias is not None and bias.shape != weight.shape[:1]):
         return _beside_torch(key, x, layer, drop, casts)
+    orders = layer.output_order(x, weight), memory_order(weight) if isinstance(layer, Conv) else (0, 1)
+    if orders[0] == (0, 2, 3, 4, 1):  # torch keeps this layout on some of its backends only
+        return _beside_torch(key, x, layer, drop, casts)
     method, narrow = rule.before(drop, layer, key, x, weight, dtype), rule.is_narrow(layer, weight)
     keeps_input = stock_keeps_input(drop, x)
     # One node saves the host's time on a narrow layer, and after GELU or SiLU it keeps one tensor instead of two.
@@ -153,7 +156,6 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
         return _beside_torch(key, x, layer, drop, casts)
 
     source, reads_x = x.dtype, needs[1] or (needs[0] and drop.activation is not None) or isinstance(layer, Conv)
-    orders = layer.output_order(x, weight), memory_order(weight) if isinstance(layer, Conv) else (0, 1)
     may_keep_dropped = method is None and (drop.activation is None or source is dtype or not needs[0])
 
     def choose(x: Tensor) -> Keep:

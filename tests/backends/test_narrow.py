@@ -76,3 +76,13 @@ def test_no_nan_comes_from_a_dropped_element_or_an_earlier_call(dtype):
     x.masked_fill_(~fastdrop.keep_mask(x, 0.5, key), torch.nan)
     out = dropout_linear(x.requires_grad_(), weight.requires_grad_(), key=key)
     assert all(t.isfinite().all() for t in (out, *torch.autograd.grad(out.sum(), [x, weight])))
+
+
+@pytest.mark.parametrize("threads", [1], indirect=True)
+def test_a_long_sum_of_positive_rows(threads):
+    tensors = lora_oracle.operands(rank=16, extras="", shape=(131072, 64), outputs=64)
+    lora_oracle.check(tensors | {"x": torch.rand(131072, 64)}, 0.1, grad=torch.rand_like)
+
+
+def test_a_short_sum_of_positive_inputs():
+    check("dropout_linear", {"x": torch.rand(4096, 128), "weight": torch.rand(8, 128)}, 0.1)

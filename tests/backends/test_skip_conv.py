@@ -39,6 +39,7 @@ def test_drawn_geometry_layouts_and_gradients(seed):
     shape = rng.randint(1, 4), rng.choice([1, 7, 33, 70]), *(rng.randint(7, 7 + 300 // axes**4) for _ in range(axes))
     tensors = images("cpu", F64, shape, rng.choice([1, 16, 37]), taps)
     for name, order in (("x", rng.choice([1, -1])), ("weight", rng.choice([0, 1, -1]))):
+        order = 1 if axes == 3 and order == -1 else order  # that would be torch's own convolution
         tensors[name] = tensors[name].detach().movedim(1, order).contiguous().movedim(order, 1)
     wanted = rng.choice([["x"], ["weight"], ["x", "weight", "bias"]])
     tensors = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
@@ -68,3 +69,8 @@ def test_no_nan_comes_from_a_dropped_channel_or_an_earlier_call():
         tensors["x"][~fastdrop.keep_mask(tensors["x"], 0.5, key, (2, 3))] = torch.nan
     out = functional.dropout_conv(**tensors, shared_dims=(2, 3), activation="gelu", key=key)
     assert all(t.isfinite().all() for t in (out, *torch.autograd.grad(out.sum(), list(tensors.values()))))
+
+
+def test_a_sum_of_positive_terms():
+    tensors = {"x": torch.randn(2, 128, 93, 44).relu(), "weight": torch.rand(200, 128, 3, 1)}
+    check("dropout_conv", tensors, 0.7, (2, 3))

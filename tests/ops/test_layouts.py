@@ -149,3 +149,12 @@ def test_positions_past_32_bits(kernels, shared_dims):
 )
 def test_strides_that_steer_a_later_convolution(x):
     assert functional.dropout(x).stride() == F.dropout(x).stride()
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(1, torch.float32), (2, torch.float32), (2, torch.float64)], ids=str)
+@pytest.mark.parametrize("activation", [[], [torch.nn.GELU()]], ids=["plain", "gelu"])
+def test_a_channels_last_3d_convolution_has_torchs_strides(device, batch, dtype, activation):
+    """On a CPU only oneDNN keeps that layout, and it serves neither a small batch of one nor float64."""
+    layers = *activation, torch.nn.Dropout3d(0.5), torch.nn.Conv3d(64, 128, 3, padding=1, device=device, dtype=dtype)
+    x = torch.randn(batch, 4, 20, 20, 64, device=device, dtype=dtype, requires_grad=True).movedim(-1, 1)
+    assert fastdrop.Sequential(*layers)(x).stride() == torch.nn.Sequential(*layers)(x).stride()

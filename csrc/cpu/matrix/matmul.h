@@ -71,16 +71,20 @@ FD_INLINE void multiply_panels(int64_t vectors, Arguments... arguments) {
   if constexpr (kVectors > 1) multiply_panels<Format, kVectors - 1>(vectors, arguments...);
 }
 
+// A step at which a sum of this many floats rounds about as little as in the short chains of torch's own kernels.
+constexpr int64_t exact_step(int64_t depth) { return depth <= 1024 ? 32 : depth <= 4096 ? 64 : kDepthStep; }
+
 // c = a @ b, or c += a @ b, in whole vectors. `depth` counts elements, and the operands' strides count words.
+// It sums `usual` words at a time.
 template <class Format, class A>
 FD_NOINLINE void matmul(Matrix<A> c, Matrix<A> a, Panels<A> b, int64_t rows, int64_t columns, int64_t depth,
-                        bool accumulate) {
+                        bool accumulate, int64_t usual = kDepthStep) {
   const int64_t vectors = divide_up(columns, kLanes<A>), words = divide_up(depth, Format::kPack);
   if (words == 0 && !accumulate) {
     for (int64_t i = 0; i < rows; ++i) std::memset(c.at(i), 0, vectors * kBytes);
   }
   for (int64_t k = 0, step; k < words; k += step) {
-    step = words - k < kDepthStep * 5 / 4 ? words - k : kDepthStep;
+    step = words - k < usual * 5 / 4 ? words - k : usual;
     for (int64_t v = 0, count; v < vectors; v += count) {
       // Five vectors run faster as three and two than as four and one.
       count = vectors - v == kTileVectors + 1 ? kTileVectors / 2 + 1 : least(vectors - v, kTileVectors);
