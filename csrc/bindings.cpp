@@ -65,10 +65,10 @@ NarrowJob make_narrow(std::array<int64_t, 3> sizes, std::array<int, 2> codes, ui
 }
 
 // The sizes are in SkipJob's order, and the codes are its dtype and activation.
-SkipJob make_skip(std::array<int64_t, 7> sizes, std::array<int, 2> codes, std::array<int64_t, 2> weight,
+SkipJob make_skip(std::array<int64_t, 11> sizes, std::array<int, 2> codes, std::array<int64_t, 2> weight,
                   std::array<int64_t, 3> x, std::array<int64_t, 3> out) {
-  const auto [batch, channels, outputs, taps, input_pixels, pixels, most_kept] = sizes;
-  return {{}, {}, batch, channels, outputs, taps, input_pixels, pixels, most_kept,
+  const auto [batch, channels, outputs, taps, input_pixels, pixels, most_kept, input_slab, slab, reach, step] = sizes;
+  return {{}, {}, batch, channels, outputs, taps, input_pixels, pixels, most_kept, input_slab, slab, reach, step,
           DType(codes[0]), Activation(codes[1]), {weight[0], weight[1]}, {x[0], x[1], x[2]}, {out[0], out[1], out[2]}};
 }
 

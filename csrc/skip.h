@@ -20,12 +20,20 @@ struct SkipJob {
   int64_t batch, channels, outputs, taps;
   int64_t input_pixels, pixels;
   int64_t most_kept;  // channels of any sample
+  // A slab is the pixels at one place on the outermost axis. Along it, windows span `reach` slabs and lie `step` apart.
+  int64_t input_slab, slab, reach, step;
   DType dtype;        // float32 or float64
   Activation activation;
   // Between channels and taps, of grad_weight too. Each output's weights are dense, and follow the last one's.
   int64_t weight_strides[2];
   // Between samples, pixels and channels. Every other operand is contiguous.
   int64_t x_strides[3], out_strides[3];  // also of grad_x, and of grad
+
+  // The most input pixels that the windows of this many consecutive pixels lie between.
+  FD_INLINE int64_t inputs_under(int64_t count) const {
+    const int64_t most = ((count / slab + 1) * step + reach) * input_slab;
+    return most < input_pixels ? most : input_pixels;
+  }
 
   template <class T>
   FD_INLINE T* at(Operand operand) const {

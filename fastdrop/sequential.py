@@ -299,7 +299,7 @@ def chain(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_d
 def chain_in_eval(x: Any, steps: Collection[nn.Module]) -> Any:
     """`chain` for modules that are unlikely to be training. Finding that out from a plan costs a tiny model 5%."""
     for step in steps:
-        if step.training:
+        if getattr(step, "training", False):  # a frozen script module has no such flag
             return chain(x, *steps)
     for step in steps:
         x = step(x)

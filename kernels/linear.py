@@ -41,7 +41,7 @@ class Gemm(NamedTuple):
         }
 
     def split(self, length: int, step: int, programs: int, tile: tuning.Tile, rank: int) -> tuple[int, int]:
-        """A steady part is long enough for its fp32 terms to add at most a quarter to the bytes moved."""
+        """A steady part is long enough for its fp32 terms to add a quarter to the bytes, if that fills the GPU."""
         return tuning.split(length, step, programs, tile, self.key.device, 16 * max(rank, 16) * self.steady)
 
 

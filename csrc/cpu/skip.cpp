@@ -10,16 +10,16 @@ namespace {
 constexpr int64_t kTilePixels = 96;
 constexpr int64_t kPartChannels = 64;  // in backward. Further parts split the samples, and add a term to grad_weight
 
-// What both passes need for up to `most_kept` channels of a sample.
+// What both passes need for up to `most_kept` channels in `inputs` pixels of a sample.
 template <class A>
 struct Buffers {
   using Format = Widened<A>;
 
-  Buffers(const SkipJob& job, Carver& carver, int64_t most_kept)
+  Buffers(const SkipJob& job, Carver& carver, int64_t inputs, int64_t most_kept)
       : job(job),
         kept(job, carver),
         most_depth(most_kept * job.taps),
-        image(take_matrix<A>(carver, job.input_pixels, most_kept)),
+        image(take_matrix<A>(carver, inputs, most_kept)),
         // An odd number of vectors puts neighbouring rows in different cache sets.
         windows(take_matrix<A>(carver, kTilePixels, (divide_up(most_depth, kLanes<A>) + 1 | 1) * kLanes<A>)),
         tile(take_matrix<A>(carver, kTilePixels, job.outputs)) {}
@@ -43,8 +43,9 @@ class Forward : Buffers<A> {
   using typename B::Format;
 
  public:
-  Forward(const SkipJob& job, Carver& carver)
-      : B(job, carver, job.most_kept), weight_(take_panels<Format>(carver, B::most_depth, job.outputs)) {}
+  Forward(const SkipJob& job, Carver& carver, int64_t longest_stretch)
+      : B(job, carver, job.inputs_under(longest_stretch), job.most_kept),
+        weight_(take_panels<Format>(carver, B::most_depth, job.outputs)) {}
 
   void run(Range stretch, Matrix<A> weight) {
     for (int64_t start = stretch.first, end = start + stretch.size, count; start < end; start += count) {
@@ -56,14 +57,16 @@ class Forward : Buffers<A> {
  private:
   void convolve(int64_t sample, Range pixels, Matrix<A> weight) {
     kept.choose(sample, {0, job.channels});
-    kept.pack(image, inputs_of(pixels));
+    const Range inputs = inputs_of(pixels);
+    const Matrix<A> placed = image.from(-inputs.first);
+    kept.pack(placed, inputs);
     kept.each_weight_row([&](int64_t to, int64_t from) {
       pack_panels<Format>(weight_.from(to, 0), Matrix<const A>{weight.at(from), 0}, 1, job.outputs);
     });
     const A* const bias = job.template at<A>(SkipJob::bias);
     for (int64_t done = 0; done < pixels.size; done += kTilePixels) {
       const Range part{pixels.first + done, least(kTilePixels, pixels.size - done)};
-      kept.unfold(windows, image, part);
+      kept.unfold(windows, placed, part);
       if (bias) pack_rows<Format>(tile, Matrix<const A>{bias, 0}, part.size, job.outputs);
       matmul<Format>(tile, windows, weight_, part.size, job.outputs, kept.depth(), bias, exact_step(kept.depth()));
       unpack_any(B::template pixels_of<A>(SkipJob::out, sample, part.first), tile, part.size, job.outputs, A(1));
@@ -92,7 +95,7 @@ class Backward : Buffers<A> {
 
  public:
   Backward(const SkipJob& job, Carver& carver, int64_t most_kept)
-      : B(job, carver, most_kept),
+      : B(job, carver, job.input_pixels, most_kept),
         for_x_(job.addresses[SkipJob::grad_x]),
         for_weight_(job.addresses[SkipJob::grad_weight]),
         grad_image_(take_matrix<A>(carver, job.input_pixels * for_x_, most_kept)),
@@ -178,9 +181,10 @@ void run(const SkipJob& job, int threads) {
   if (!job.addresses[SkipJob::grad]) {
     const Range all{0, job.batch * job.pixels};
     const int parts = int(least(threads, divide_up(all.size, kTilePixels)));
-    return each_part<A, Forward>(job, threads, parts, 0, [&](auto& pass, int part, const auto& weights) {
+    const auto work = [&](auto& pass, int part, const auto& weights) {
       pass.run(all.share(part, parts, 1), weights.transposed());
-    });
+    };
+    return each_part<A, Forward>(job, threads, parts, 0, work, divide_up(all.size, parts));
   }
   const Range samples{0, job.batch}, channels{0, job.channels};
   const int64_t units = divide_up(job.channels, kLanes<A>);

@@ -46,13 +46,13 @@ inline Key draw_key(c10::Device device) {
   return {launcher->key_at(generator.current_seed(), offset), {}};
 }
 
-inline variable_list general_backward(const Plan& plan, const at::Tensor& key, const variable_list& grads,
-                                      const variable_list& kept) {
+inline variable_list backward_in_python(const Plan& plan, const char* method, const at::Tensor& key, const variable_list& grads,
+                                        const variable_list& kept) {
   const pybind11::gil_scoped_acquire gil;
   try {
     const pybind11::handle owner = plan.owner->ptr(getPyInterpreter());
     variable_list results;
-    for (const pybind11::handle grad : owner.attr("general_backward")(key, grads, kept)) {
+    for (const pybind11::handle grad : owner.attr(method)(key, grads, kept)) {
       results.push_back(grad.is_none() ? at::Tensor() : THPVariable_Unpack(grad.ptr()));
     }
     return results;
@@ -84,7 +84,7 @@ class Backward final : public autograd::Node {
       return variable_list(num_outputs());
     }
     if (!grads[0].defined()) grads[0] = input_metadata(0).zeros_like();
-    if (!is_as_planned(grads, tensors)) return general_backward(*plan, key_tensor(), grads, tensors);
+    if (!is_as_planned(grads, tensors)) return backward_in_python(*plan, "general_backward", key_tensor(), grads, tensors);
 
     if (is_last_run_) release_variables();  // so that the program may reuse or free their memory
     Slots slots{};
@@ -110,7 +110,7 @@ class Backward final : public autograd::Node {
     const auto function = [plan = plan](const variable_list& grads, const std::vector<c10::IValue>& arguments) {
       variable_list tensors;
       for (const auto& argument : arguments) tensors.push_back(argument.isTensor() ? argument.toTensor() : at::Tensor());
-      return general_backward(*plan, tensors[0], grads, {tensors.begin() + 1, tensors.end()});
+      return backward_in_python(*plan, "any_backward", tensors[0], grads, {tensors.begin() + 1, tensors.end()});
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::vector<at::TypePtr> schema(arguments.size(), at::TensorType::get());

@@ -32,7 +32,7 @@ def by_torch(branch: Branch, operands: Operands, out: Tensor) -> Tensor:
     (x, down, up, added), scale, thin = operands, branch.scale, branch.thin
 
     def linear(x: Tensor, weight: Tensor) -> Tensor:
-        out = Linear().forward(x, weight if weight.dtype is thin else contiguous(weight, thin), None)
+        out = Linear().forward(x, weight, None)
         return conform(out, Linear().output_shape(x, weight), range(x.dim()), thin)
 
     low = linear(contiguous(x, thin), down)

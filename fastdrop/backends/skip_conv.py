@@ -42,10 +42,12 @@ def _run(drop: Drop, conv: Conv, key: Tensor, x: Tensor, weight: Tensor, **other
         "sources": sources,
         **others,
     }
+    slabs = math.prod(x.shape[3:]), math.prod(conv.output_shape(x, weight)[3:])
+    outermost = *slabs, conv.dilation[0] * (weight.shape[2] - 1) + 1, conv.stride[0]
     x, out = (operands[name].flatten(2) for name in ("x", "out" if "out" in others else "grad"))
     (pixels, taps), channels = sources.shape, x.shape[1]
     job = C.SkipJob(
-        (len(x), channels, len(weight), taps, x.shape[2], pixels, int(keep.count_nonzero(1).max())),
+        (len(x), channels, len(weight), taps, x.shape[2], pixels, int(keep.count_nonzero(1).max()), *outermost),
         (DTYPES.index(x.dtype), ACTIVATIONS.index(drop.activation)),
         (1, channels) if _order(weight)[-1] == 1 else (taps, 1),
         x.mT.stride(),

@@ -44,7 +44,6 @@ class Lora(Op):
     scale: float
     wide: torch.dtype
     thin: torch.dtype
-    adapter: torch.dtype
     keep: Keep
     is_native: bool
 
@@ -84,7 +83,7 @@ class Lora(Op):
         return grad_x, grad_down, grad_up, grads[0] if self.needs[3] else None, grad_bias, None, None
 
     def _by_kernels(self, key: Tensor, grad: Tensor, x: Any, down: Any, up: Any, weight: Any, low: Any) -> Grads:
-        (for_x, for_down, for_up, _, for_bias), source, adapter = self.needs[:5], self.wide, self.adapter
+        (for_x, for_down, for_up, _, for_bias), source, adapter = self.needs[:5], self.wide, self.thin
         shape, outputs = (*grad.shape[:-1], down.shape[1]) if for_x else (), grad.shape[-1]
         grad_down = empty(grad, (up.shape[1], x.shape[-1]), adapter) if for_down else None
         grad_up = empty(grad, (outputs, low.shape[1]), adapter) if for_up else None
@@ -104,20 +103,20 @@ class Lora(Op):
         """The second and third gradients are those of low and of the kept clone of x."""
         (x, down, up, weight, low), grad, (through_low, through_x) = kept, grads[0], (*grads, None, None)[1:3]
         for_x, for_down, for_up, _, for_bias = self.needs[:5]
-        source, adapter, thin = self.wide, self.adapter, self.thin
+        source, thin = self.wide, self.thin
         incoming, grad_x, grad_down = rows(grad).to(thin), None, None
         if for_x or for_down:
-            grad_low = incoming @ up.to(thin)
+            grad_low = incoming @ up
             grad_low = (grad_low if through_low is None else grad_low + through_low) * self.scale
         if for_x:
-            through = (grad_low @ down.to(thin)).reshape(*grad.shape[:-1], -1)
+            through = (grad_low @ down).reshape(*grad.shape[:-1], -1)
             grad_x = reference.elementwise_backward(self.drop, key, through, None, None, source)
             grad_x = grad_x if weight is None else grad_x + grad @ weight
             grad_x = grad_x if through_x is None else grad_x + through_x
         if for_down:
-            grad_down = (grad_low.t() @ rows(reference.elementwise(self.drop, key, x, None, None, thin))).to(adapter)
-        grad_up = (incoming.t() @ low).to(adapter) if for_up else None
-        return grad_x, grad_down, grad_up, incoming.sum(0).to(adapter) if for_bias else None
+            grad_down = grad_low.t() @ rows(reference.elementwise(self.drop, key, x, None, None, thin))
+        grad_up = incoming.t() @ low if for_up else None
+        return grad_x, grad_down, grad_up, incoming.sum(0) if for_bias else None
 
 
 def _check(x: Tensor, down: Tensor, up: Tensor, residual: Operand, scale: Any) -> None:
@@ -209,25 +208,28 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
         if needs[5] or needs[6] or not fits or (casts and (automatic is None or torch.float64 in casts)):
             return _around_base(scale, drop.p)
 
+    # This casts the adapter at each call, where autocast would keep one cast of it for all of them.
+    recasts = adapter is not thin and (needs[1] or needs[2]) and forced() is None
+    if recasts and not surely(4 * (down.numel() + up.numel()) <= x.numel()):
+        return in_steps
+
     factor, is_native = float(scale), x.is_cpu and backend is Backend.NATIVE
     # Under autocast the op is given a cast of x, which is ours to keep, and is all that PEFT would keep.
     may_keep_x = source is not wide or (drop.p == 0 and source is adapter is thin)
     fixed = Keep.NOTHING if not needs[1] else Keep.INPUT if may_keep_x else None
     node = deciding_late(
         _keep if fixed is None else lambda x: fixed,
-        lambda keep: Lora(drop, needs, factor, wide, thin, adapter, keep, is_native),
+        lambda keep: Lora(drop, needs, factor, wide, thin, keep, is_native),
     )
-    copies = adapter is not thin and (needs[0] or needs[1])  # autocast keeps a cast, so the adapter may then change
-    if drop.p > 0 and source is wide and up_bias is None and not copies and (weight is None or not casts):
+    if drop.p > 0 and source is wide and adapter is thin and up_bias is None and (weight is None or not casts):
         return node
 
     def prepared(key: Operand, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> Tensor:
         residual, up_bias, *base = others
         if drop.p == 0:  # a node that is given no key draws one
             key = x.new_empty(1, dtype=torch.int64)
-        if copies:
-            down, up = down.clone(), up.clone()
         base = [tensor if tensor is None else cast(tensor, wide) for tensor in base]
-        return node(key, cast(x, wide), down, up, residual, up_bias if up_bias is None else up_bias * factor, *base)
+        up_bias = up_bias if up_bias is None else cast(up_bias * factor, thin)
+        return node(key, cast(x, wide), cast(down, thin), cast(up, thin), residual, up_bias, *base)
 
     return prepared

@@ -4,6 +4,7 @@ The Function has a plain `forward(ctx, ...)`. setup_context, jvp and vmap rules 
 compilation, so torch.func and forward-mode AD go to the reference instead.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ from fastdrop.runtime.key import key_on_host, own_key
 from fastdrop.runtime.op import Grads, Op, Operand
 from fastdrop.runtime.plans import Plan
 from fastdrop.runtime.private import form, is_plain_backward
-from fastdrop.runtime.program import Key, Program
+from fastdrop.runtime.program import Key, Layout, Program
 from fastdrop.runtime.recorder import Recorder, conform, layout_of
 
 
@@ -25,6 +26,15 @@ class HostKeyOp(Op):
 
     def takes_host_key(self) -> bool:
         raise NotImplementedError
+
+
+def _as_kept(kept: Grads, layouts: Sequence[Any], device: torch.device) -> Grads:
+    """Undoes a change of dtype, by a hook or by `Module.to`. Kernels trust the sizes and dtypes that were planned."""
+    for tensor, layout in zip(kept, layouts, strict=True):
+        if tensor is not None and (tensor.shape != layout.shape or tensor.device != device):
+            was, now = f"{tuple(layout.shape)} on {device}", f"{tuple(tensor.shape)} on {tensor.device}"
+            raise RuntimeError(f"a tensor that fastdrop kept for backward was {was}, and is now {now}")
+    return [None if t is None else t.to(layout.dtype) for t, layout in zip(kept, layouts, strict=True)]
 
 
 class _Function(torch.autograd.Function):
@@ -41,7 +51,10 @@ class _Function(torch.autograd.Function):
                     [t.clone() if type(t) is Tensor and i in passes.kept else t for i, t in enumerate(inputs)]
                 )
             tensors = (*inputs, *results, None)
-            ctx.save_for_backward(*[tensors[index] for index in passes.kept])
+            kept = [tensors[index] for index in passes.kept]
+            ctx.save_for_backward(*kept)
+            if not is_dynamo_compiling() and not getattr(passes, "kept_layouts", None):  # a program knows its own
+                ctx.planned = [None if t is None else Layout(t.shape, (), t.dtype) for t in kept], results[0].device
         if len(results) == 1 or is_dynamo_compiling():
             return results[0]
         # Only as outputs do the others have a history, and second derivatives run through them.
@@ -53,8 +66,10 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Operand) -> Grads:
         if grads[0] is None and (others := [grad for grad in grads if grad is not None]):
             grads = others[0].new_zeros(ctx.output[0], dtype=ctx.output[1]), *grads[1:]
-        passes = ctx.passes
-        return None, None, *passes.gradients(ctx.key, grads, ctx.saved_tensors if passes.kept else ())
+        passes, kept = ctx.passes, ctx.saved_tensors if ctx.passes.kept else ()
+        if kept and not is_dynamo_compiling() and hasattr(ctx, "planned"):
+            kept = _as_kept(kept, *ctx.planned)
+        return None, None, *passes.gradients(ctx.key, grads, kept)
 
 
 class _MarkDirty(_Function):
@@ -107,6 +122,10 @@ class Node:
         return traced.passes_of(self.op)
 
     def general_backward(self, key: Tensor, grads: Grads, kept: Grads) -> Grads:
+        return self.general.gradients(key, grads, _as_kept(kept, self.kept_layouts, self.device))
+
+    def any_backward(self, key: Tensor, grads: Grads, kept: Grads) -> Grads:
+        """Whatever the sizes. Compiled autograd gives one node the tensors of others that have the same op."""
         return self.general.gradients(key, grads, kept)
 
     def gradients(self, key: Key, grads: Any, kept: Any) -> Grads:
@@ -118,7 +137,9 @@ class Node:
             if is_alone and not self.forward and type(key) is int and all(t is None or form(t) for t in kept):
                 return self.op.backward(key, grads, *kept)  # type: ignore[arg-type]
         key = key if isinstance(key, Tensor) else torch.full((1,), key, device=self.device)
-        return (traced.passes_of(self.op) if is_dynamo_compiling() else self.general).gradients(key, grads, kept)
+        if is_dynamo_compiling():
+            return traced.passes_of(self.op).gradients(key, grads, kept)
+        return (self.general_backward if self.forward else self.any_backward)(key, grads, kept)
 
     def _apply(self, key: Operand, *inputs: Any) -> Tensor:
         own = key_on_host(self.gpu) if key is None and self.gpu is not None else own_key(key, self.device)

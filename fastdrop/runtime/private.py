@@ -123,8 +123,12 @@ def has_other_holder(tensor: Tensor) -> bool:
     if tensor._use_count() > 1 or base._use_count() > 1 + is_view:  # type: ignore[attr-defined]
         return True
     others = _C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2 - is_view
-    maker = type(base.grad_fn)
-    return others > 0 and others > (hasattr(maker, "_raw_saved_result") or hasattr(maker, "_raw_saved_output"))
+    if others != 1:
+        return others > 0
+    maker = base.grad_fn
+    saved: Any = getattr(maker, "_raw_saved_result", None) or getattr(maker, "_raw_saved_output", None)
+    result = getattr(saved, "data", None)  # under a hook, whatever that packed
+    return not (isinstance(result, Tensor) and _C._is_alias_of(result, tensor))  # type: ignore[attr-defined]
 
 
 # What is going on around a call.

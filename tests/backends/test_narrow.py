@@ -86,3 +86,7 @@ def test_a_long_sum_of_positive_rows(threads):
 
 def test_a_short_sum_of_positive_inputs():
     check("dropout_linear", {"x": torch.rand(4096, 128), "weight": torch.rand(8, 128)}, 0.1)
+
+
+def test_a_head_of_two_outputs_on_many_rows():
+    check("dropout_linear", operands("dropout_linear", width=128, outputs=2, rows=(2**15,)))

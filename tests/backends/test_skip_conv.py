@@ -31,8 +31,8 @@ def test_values(channels_last, activation, geometry):
     assert out.is_contiguous() != channels_last
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_drawn_geometry_layouts_and_gradients(seed):
+@pytest.mark.parametrize("seed", range(10))
+def test_drawn_geometry_layouts_and_gradients(seed, threads):
     rng = random.Random(seed)
     axes = rng.choice([1, 2, 2, 3])
     taps, stride, dilation = (tuple(rng.randint(1, most) for _ in range(axes)) for most in (4, 3, 2))

@@ -75,7 +75,7 @@ def test_scaling_is_read_at_each_call():
 def test_qlora(device, dtype, autocast):
     bnb = pytest.importorskip("bitsandbytes")
     base = bnb.nn.Linear4bit(64, 128, compute_dtype=BF16, quant_type="nf4").to(device)
-    case = adapted(base, torch.randn(3, 5, 64).to(device, dtype))
+    case = adapted(base, torch.randn(3, 25, 64).to(device, dtype))
     case.model.lora_A.to(device, F32), case.model.lora_B.to(device, F32)
     assert type(case.model).__name__ == "Linear4bit" and base.weight.dtype is torch.uint8
 
@@ -87,11 +87,12 @@ def test_qlora(device, dtype, autocast):
     stock = with_fastdrop_masks(case)
     expected, precise = gradients(stock), with_fastdrop_masks(case)
     precise.model.base_layer.compute_dtype = F32
+    precise.model.lora_A.double(), precise.model.lora_B.double()
     exact = gradients(precise, F32, False)
     fastdrop.convert(case.model)
     for name, found in gradients(case).items():
         assert found.dtype is expected[name].dtype
-        assert_as_exact(found, exact[name].double(), max(error_of(expected[name], exact[name].double()), 1e-5), name)
+        assert_as_exact(found, exact[name].double(), error_of(expected[name], exact[name].double()), name)
     assert list(details(case.model).values()) == ["with Linear"]
 
     x, twin = case.inputs["x"].requires_grad_() * 1, copy.deepcopy(case.model)

@@ -195,3 +195,13 @@ def test_dropout_used_twice_slices_and_copies():
     assert type(model[1:3]) is fastdrop.Sequential
     torch.testing.assert_close(step(model[1:3], x), step(unfused([first, drop]), x))
     torch.testing.assert_close(step(copy.deepcopy(model), x), step(model, x))
+
+
+@pytest.mark.parametrize("make", [fastdrop.Sequential, lambda *steps: fastdrop.convert(nn.Sequential(*steps))])
+def test_eval_mode_with_a_frozen_child_and_a_dropout_that_trains(make, calls):
+    model, x = make(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)).eval(), torch.randn(2, 4)
+    model[0] = torch.jit.freeze(torch.jit.script(model[0]))
+    assert torch.equal(model(x), nn.Sequential.forward(model, x)) and not calls
+    model[1].train()
+    model(x)
+    assert calls == [("dropout_linear", None)]

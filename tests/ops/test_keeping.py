@@ -1,5 +1,8 @@
 """Whatever a caller may do to a tensor between the passes with stock layers, it may do with ours."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from oracle import Masked, kept_for_backward, operands, results, stock, storage_
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop import functional
@@ -133,6 +137,47 @@ def test_an_activation_that_another_library_overwrites(device, export, op, is_vi
     loss = SHARERS[op](h, down, key).sum()
     (EXPORTS[export](h) if alias is None else alias).fill_(np.nan)
     torch.testing.assert_close(torch.autograd.grad(loss, [x, down]), expected)
+
+
+@pytest.mark.torch_version
+def test_an_export_of_a_result_that_a_checkpoint_did_not_keep(device):
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((12, 64), (4, 64)))
+    h = checkpoint(torch.relu, x, use_reentrant=False)
+    alias = torch.from_dlpack(h.detach())
+    loss = functional.dropout_linear(h, weight).sum()
+    alias.fill_(np.nan)
+    assert torch.autograd.grad(loss, weight)[0].isfinite().all()
+
+
+# Each has a kernel that reads the weight, with the shapes of x and the weight.
+READERS = {
+    "conv": (partial(functional.dropout_conv, padding=1, shared_dims=(2, 3)), (4, 128, 16, 16), (128, 128, 3, 3)),
+    "linear": (functional.dropout_linear, (64, 512), (8, 512)),
+    "lora": (lambda x, down: functional.dropout_lora(x, down, torch.ones_like(down).t()), (64, 512), (8, 512)),
+}
+
+
+@pytest.mark.parametrize("op", READERS)
+@pytest.mark.parametrize("change", ["hook", "dtype", "shape"])
+@pytest.mark.parametrize("mode", [nullcontext, partial(FlopCounterMode, display=False)], ids=["plain", "mode"])
+def test_a_kept_tensor_that_is_replaced(device, op, change, mode):
+    function, *shapes = READERS[op]
+    x, weight = (torch.randn(shape).bfloat16().to(device, torch.float64).requires_grad_() for shape in shapes)
+
+    def loss():
+        torch.manual_seed(0)
+        with mode():
+            return function(x * 1, weight).sum()
+
+    expected = torch.autograd.grad(loss(), x)
+    if change == "hook":
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda tensor: tensor):
+            out = loss()
+    else:
+        out = loss()
+        weight.data = weight.data.bfloat16() if change == "dtype" else weight.data[:2].clone()  # as Module.to does
+    with pytest.raises(RuntimeError, match="kept for backward was") if change == "shape" else nullcontext():
+        torch.testing.assert_close(torch.autograd.grad(out, x), expected)
 
 
 @pytest.mark.torch_version

@@ -1,6 +1,7 @@
 """dropout_lora, and the same op around a frozen base layer."""
 
 import itertools
+from functools import partial
 
 import lora_oracle
 import pytest
@@ -131,13 +132,15 @@ def test_without_dropout_nothing_is_drawn_and_eval_is_torchs(device):
 def test_without_dropout_the_output_is_pefts_bit_for_bit(device, types, extras, scale, monkeypatch):
     monkeypatch.setattr(lora_oracle, "SCALE", scale)
     tensors = operands(device, *types[:2], 8, extras, (3, 25, 72))
+    if scale == 2:
+        tensors |= {name: LAYOUTS["transposed"](tensors[name]) for name in ("down", "up")}
     with torch.autocast(device, types[2], enabled=types[2] is not None):
         assert torch.equal(ours(**tensors, p=0), stock(lambda x: x, **tensors))
 
 
 @pytest.mark.parametrize("p", [0, 0.3])
 def test_under_autocast_an_adapter_may_change_before_backward(device, p):
-    tensors, key = operands(device, extras="weight"), fastdrop.new_key(device)
+    tensors, key = operands(device, extras="weight", shape=(64, 24)), fastdrop.new_key(device)
     leaves = [tensors[name] for name in ("x", "down", "up")]
     with torch.autocast(device, BF16):
         first, second = (ours(**tensors, p=p, key=key).sum() for _ in range(2))
@@ -145,6 +148,18 @@ def test_under_autocast_an_adapter_may_change_before_backward(device, p):
     with torch.no_grad():
         tensors["down"].zero_(), tensors["up"].zero_()
     torch.testing.assert_close(torch.autograd.grad(second, leaves), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("p", "rows", "calls"), [(0, 256, 1), (0, 1024, 1), (0.1, 16, 4), (0.1, 1024, 4)])
+def test_under_autocast_no_more_is_kept_than_by_peft(device, p, rows, calls):
+    tensors = operands(device, F32, None, 64, "residual", (rows, 256), 256)
+
+    def kept(function):
+        with torch.autocast(device, BF16):
+            found = kept_for_backward(lambda: [function(**tensors | {"x": tensors["x"] * 1}) for _ in range(calls)])
+        return sum(tensor.nbytes for tensor in found)
+
+    assert kept(partial(ours, p=p)) <= kept(partial(stock, torch.nn.Dropout(p)))
 
 
 def test_a_scale_that_is_a_tensor_gets_its_gradient(device):
