@@ -1,7 +1,8 @@
 """GEMM kernels with the mask on one operand or on the result, which is S below. `linear.py` launches them.
 
 S is [M, C] and contiguous, so an element's offset in it gives its decision. N is the matmul's third dimension.
-S is multiplied as WIDE and the other operands as THIN, whatever they are in memory. A GROUPING of None means no mask.
+S is multiplied as WIDE, whatever it is in memory. The other operands are WIDE or float32.
+A GROUPING of None means no mask.
 """
 
 import triton.language as tl
@@ -37,7 +38,6 @@ def masked_input_kernel(
     ACTIVATION: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     WIDE: tl.constexpr,
-    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -69,7 +69,7 @@ def masked_input_kernel(
         offs_k = first_k + tl.arange(0, BLOCK_K)
         b_inside = (offs_k < K)[:, None] & (offs_n < N)[None, :]
         b = tl.load(b_ptr + offs_k[:, None] * stride_bk + offs_n[None, :] * stride_bn, b_inside, 0)
-        acc = dot(tl.trans(s) if TRANSPOSED else s, b.to(THIN), acc, TF32)
+        acc = dot(tl.trans(s) if TRANSPOSED else s, b, acc, TF32)
 
     scale = unpack_scale(scale_bits, tl.float32)
     acc *= scale
@@ -106,7 +106,6 @@ def masked_output_kernel(
     ACTIVATION: tl.constexpr,
     BACKWARD: tl.constexpr,
     WIDE: tl.constexpr,
-    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -124,7 +123,7 @@ def masked_output_kernel(
         offs_n = first_n + tl.arange(0, BLOCK_N).to(OFFSET)
         a = tl.load(a_ptr + offs_m[:, None] * stride_am + offs_n[None, :] * stride_an, in_m & (offs_n < N)[None, :], 0)
         b = tl.load(b_ptr + offs_n[:, None] * stride_bn + offs_c[None, :] * stride_bc, (offs_n < N)[:, None] & in_c, 0)
-        acc = dot(a.to(THIN), b.to(THIN), acc, TF32, WIDE)
+        acc = dot(a, b, acc, TF32, WIDE)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + offs_c[None, :], in_c).to(tl.float32)
 
@@ -156,7 +155,6 @@ def both_gradients_kernel(
     GROUPING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDE: tl.constexpr,
-    THIN: tl.constexpr,
     TF32: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -171,7 +169,6 @@ def both_gradients_kernel(
     first_c, part = pid % tiles_c * BLOCK_C, pid // tiles_c
     offs_c, offs_n = first_c + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_N).to(OFFSET)
     weight = tl.load(weight_ptr + offs_n[:, None] * C + offs_c[None, :], (offs_n < N)[:, None] & (offs_c < C), 0)
-    weight = weight.to(THIN)
     mask, scale = (read_key(key_ptr, key_value), threshold, runs), unpack_scale(scale_bits, tl.float32)
     # Two 16-bit tiles share one draw.
     ROUNDED: tl.constexpr = WIDE if tl.float32 != WIDE and ACTIVATION is None else grad_x_ptr.dtype.element_ty
@@ -181,7 +178,7 @@ def both_gradients_kernel(
         offs_m = part * part_length + step * BLOCK_M + tl.arange(0, BLOCK_M)
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
         grad = tl.load(grad_ptr + offs_m[:, None] * N + offs_n[None, :], (offs_m < M)[:, None] & (offs_n < N), 0)
-        x, grad = tl.load(x_ptr + offs, inside, 0), grad.to(THIN)
+        x = tl.load(x_ptr + offs, inside, 0)
         grad_x = dot(grad, weight, zero_sums(BLOCK_M, BLOCK_C, WIDE), TF32, WIDE).to(tl.float32) * scale
         if ACTIVATION is not None:
             x, grad_x = activate(x.to(tl.float32), grad_x, ACTIVATION)

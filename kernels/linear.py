@@ -25,7 +25,6 @@ class Gemm(NamedTuple):
     drop: Drop
     key: Tensor
     wide: torch.dtype  # S is multiplied in this dtype
-    thin: torch.dtype  # and the other operands in this: the same, or float32
     factor: float = 1.0  # on the result
     steady: bool = False  # the same kernels run for any number of rows
 
@@ -35,7 +34,6 @@ class Gemm(NamedTuple):
             "scale_bits": struct.unpack("q", struct.pack("d", scale(self.drop.p) * self.factor))[0],
             "GROUPING": found["GROUPING"] if self.drop.p else None,
             "WIDE": _TYPES[self.wide],
-            "THIN": _TYPES[self.thin],
             "TF32": self.wide is torch.float32 and Linear().uses_tf32(b),
             "OFFSET": offset_type(s.numel(), extent(b), *extents),
         }
@@ -130,19 +128,19 @@ def masked_input_backward(
 
 
 def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
-    masked_input(Gemm(drop, key, out.dtype, out.dtype), x, None, weight.t(), rows(out), bias=bias)
+    masked_input(Gemm(drop, key, out.dtype), x, None, weight.t(), rows(out), bias=bias)
 
 
 def dropout_layer_backward(
     drop: Drop, _: Linear, key: Tensor, operands: Operands, grad_x: Operand, grad_weight: Operand
 ) -> None:
     dtype = operands[0].dtype
-    masked_input_backward(Gemm(drop, key, dtype, dtype), operands, grad_x, grad_weight)
+    masked_input_backward(Gemm(drop, key, dtype), operands, grad_x, grad_weight)
 
 
 def layer_dropout(drop: Drop, _: Linear, key: Tensor, operands: Operands, out: Tensor, saved: Operand = None) -> None:
     x, weight, bias, residual = operands
-    gemm = Gemm(drop, key, weight.dtype, weight.dtype)
+    gemm = Gemm(drop, key, weight.dtype)
     masked_output(gemm, rows(x), weight.t(), out, saved, bias=bias, residual=residual)
 
 
@@ -151,7 +149,7 @@ def layer_dropout_backward(
 ) -> None:
     grad, saved, x, weight = operands
     dtype = (weight if x is None else x).dtype
-    gemm = Gemm(drop, key, dtype, dtype)
+    gemm = Gemm(drop, key, dtype)
     if grad_x is not None:
         masked_input(gemm, grad, saved, weight, rows(grad_x))
     if grad_weight is not None:

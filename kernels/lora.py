@@ -32,7 +32,6 @@ def up_gradients_kernel(
     N: tl.tensor,
     part_length: tl.tensor,
     WIDE: tl.constexpr,
-    THIN: tl.constexpr,
     OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -46,7 +45,7 @@ def up_gradients_kernel(
     tile, part = pid % tiles_c, pid // tiles_c
     offs_c, offs_n = tile * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_N)[None, :]
     offs_up, in_up = offs_c[:, None] * N + offs_n, (offs_c < C)[:, None] & (offs_n < N)
-    up = tl.load(up_ptr + offs_up, in_up, 0).to(THIN)
+    up = tl.load(up_ptr + offs_up, in_up, 0)
 
     acc = tl.zeros((BLOCK_C, BLOCK_N), tl.float32)
     for step in range(tl.cdiv(tl.minimum(part_length, M - part * part_length), BLOCK_M)):
@@ -64,7 +63,7 @@ def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Ten
     grad, low, up = operands
     M, (C, N) = low.shape[0], up.shape
     constants = gemm.constants(grad, up, M * N)
-    types = {name: constants[name] for name in ("WIDE", "THIN", "OFFSET")}
+    types = {name: constants[name] for name in ("WIDE", "OFFSET")}
 
     def run(tile: tuning.Tile) -> None:
         tiles = tuning.cdiv(C, tile.columns)
@@ -79,11 +78,11 @@ def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Ten
 
 
 def _down(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(branch.drop, key, branch.wide, branch.thin, branch.scale, steady=True)
+    return Gemm(branch.drop, key, branch.wide, branch.scale, steady=True)
 
 
 def _up(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(Drop(0.0), key, branch.wide, branch.thin, steady=True)
+    return Gemm(Drop(0.0), key, branch.wide, steady=True)
 
 
 def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor) -> None:
@@ -97,7 +96,7 @@ def lora_up_backward(branch: Branch, key: Tensor, operands: Operands, results: O
     has_both = grad_low is not None and grad_up is not None and grad_bias is None
     if has_both and up.shape[1] <= ONE_READ_RANK and branch.wide.itemsize == 2:
         return _up_gradients(gemm, operands, grad_low, grad_up)
-    # With no cast to fuse, torch's GEMM does as well in one launch.
+    # With one dtype throughout, torch's GEMM does as well in one launch.
     if grad_low is not None and grad.dtype is up.dtype is grad_low.dtype:
         call(_MM_INTO, rows(grad), up, grad_low)
     elif grad_low is not None:

@@ -208,9 +208,10 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
         if needs[5] or needs[6] or not fits or (casts and (automatic is None or torch.float64 in casts)):
             return _around_base(scale, drop.p)
 
-    # This casts the adapter at each call, where autocast would keep one cast of it for all of them.
-    recasts = adapter is not thin and (needs[1] or needs[2]) and forced() is None
-    if recasts and not surely(4 * (down.numel() + up.numel()) <= x.numel()):
+    # This casts the adapter at each call, where autocast would keep one cast of it for all of them. So the cast
+    # must be no larger than the mask that it does not keep. A compiler shares casts itself.
+    recasts = adapter is not thin and (needs[1] or needs[2]) and forced() is None and not is_dynamo_compiling()
+    if recasts and 2 * (down.numel() + up.numel()) > x.numel():
         return in_steps
 
     factor, is_native = float(scale), x.is_cpu and backend is Backend.NATIVE

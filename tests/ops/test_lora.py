@@ -53,7 +53,7 @@ def test_ranks(kernels, rank, adapter):
 def test_default_path_at_a_real_size(device, rank, types, monkeypatch):
     monkeypatch.undo()
     fused = device == "cuda" or rule.cpu_multiplies(rank, types[2] or types[1])
-    check(operands(device, *types[:2], rank, "weight", (2, 333, 1024), 1040), 0.1, types[2], fused=fused)
+    check(operands(device, *types[:2], rank, "weight", (2, 533, 1024), 1040), 0.1, types[2], fused=fused)
 
 
 @pytest.mark.slow
