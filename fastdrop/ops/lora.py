@@ -144,8 +144,11 @@ def _in_steps(scale: Any, p: float, dtype: torch.dtype) -> Plan:
     def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> Tensor:
         residual, up_bias, weight, bias = others
         base = residual if weight is None else F.linear(x, weight, bias)
-        chosen = down.dtype if down.is_floating_point() else None
-        low = run(linear.plan_before, (key, x, down, None), (chosen, p, True))
+        if p == 0 and x.dtype is down.dtype:  # a second plan would make a small call slower than torch's
+            low = F.linear(x, down)
+        else:
+            chosen = down.dtype if down.is_floating_point() else None
+            low = run(linear.plan_before, (key, x, down, None), (chosen, p, True))
         out = F.linear(low * scale, up) if scales_low and up_bias is None else F.linear(low, up, up_bias) * scale
         return cast(out if base is None else base + out, dtype)
 
