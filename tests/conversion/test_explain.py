@@ -1,5 +1,6 @@
 """What `explain` prints."""
 
+import gc
 import sys
 
 import pytest
@@ -113,6 +114,9 @@ def test_refused_rule_is_always_listed(p, monkeypatch):
 @pytest.mark.parametrize("make", [stack, encoder])
 def test_work_is_linear_in_the_layers(make):
     def calls(model):
+        # Neither filling a cache nor the finalisers of earlier tests' garbage may count.
+        fastdrop.explain(model)
+        gc.collect()
         total, previous = [0], sys.getprofile()
         sys.setprofile(lambda *_: total.__setitem__(0, total[0] + 1))
         try:
