@@ -9,6 +9,7 @@ from torch import Tensor
 from fastdrop.backends.reference import Softmax
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop, bias_runs, mask_runs, scale, threshold
 from fastdrop.runtime.extension import MISSING, C
+from fastdrop.runtime.private import constant
 from fastdrop.runtime.recorder import issue, layout_of
 
 
@@ -50,7 +51,7 @@ def instruction_set() -> str:
     return next((isa for isa in allowed if isa in C.elementwise), "portable")
 
 
-@cache
+@constant
 def is_outrun_by_torch(dtype: torch.dtype) -> bool:
     """Whether torch's GEMM has wider instructions for this dtype than the CPU's kernels here."""
     has_amx = dtype.itemsize == 2 and torch.cpu.get_capabilities().get("amx_bf16", False)

@@ -45,11 +45,6 @@ def why_not(backend: Backend, device: torch.device) -> str | None:
     return (native if backend is Backend.NATIVE else triton).why_not(device)
 
 
-@private.constant
-def _is_outrun(dtype: torch.dtype) -> bool:
-    return native.is_outrun_by_torch(dtype)
-
-
 def _obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
     """Why no kernel of any backend takes these tensors."""
     if not private.is_plain(x):
@@ -132,7 +127,7 @@ def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: t
         each = math.prod(layer.output_shape(x, weight)[2:])
         large = each >= 192 and len(x) * each >= 1024 and drop.p * len(x) * each * weight.numel() >= 2**26
         wide = channels >= 32 and len(weight) >= 64 and outputs >= 512 * math.prod(layer.stride)
-        return drop.p >= 0.3 and large and wide and pixels < 2**31 and not _is_outrun(dtype)
+        return drop.p >= 0.3 and large and wide and pixels < 2**31 and not native.is_outrun_by_torch(dtype)
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
 
 
@@ -149,7 +144,7 @@ def is_narrow(layer: Layer, weight: Tensor) -> bool:
 
 def cpu_multiplies(rank: int, dtype: torch.dtype) -> bool:
     """Whether the CPU's narrow kernel gains. At a low rank its time is in the memory and the mask, not the products."""
-    return forced() is Backend.NATIVE or not _is_outrun(dtype) or surely(rank <= 16)
+    return forced() is Backend.NATIVE or not native.is_outrun_by_torch(dtype) or surely(rank <= 16)
 
 
 def _narrow_pays(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

@@ -70,9 +70,8 @@ def _plan_attention(key: Operand, query: Tensor, keys: Tensor, value: Tensor, ma
             query, keys, value = map(_copy, (query, keys, value))
             # All layers may share one additive mask, whose copies would add up. Torch's flash kernel keeps it too.
             mask = _copy(mask) if mask is not None and (mask.dtype is torch.bool or mask.is_inference()) else mask
-        return run(
-            attention.plan, (key, query, keys, value, mask), options
-        ).contiguous()  # as torch's, on which a `view` may rely
+        out = run(attention.plan, (key, query, keys, value, mask), options)
+        return out.contiguous()  # as torch's, on which a `view` may rely
 
     return _with_one_key(plan, query)
 

@@ -45,12 +45,11 @@ class Lora(Op):
     wide: torch.dtype
     thin: torch.dtype
     keep: Keep
-    is_native: bool
 
     residual: ClassVar[int | None] = 3
 
-    def _kernels(self) -> tuple[Any, Branch]:
-        kernels = narrow if self.is_native else triton.kernels("lora")
+    def _kernels(self, device: torch.device) -> tuple[Any, Branch]:
+        kernels = narrow if device.type == "cpu" and self.drop.backend is Backend.NATIVE else triton.kernels("lora")
         return kernels, Branch(self.drop, self.scale, self.wide, self.thin)
 
     def forward(self, key: Tensor, x: Tensor, down: Tensor, up: Tensor, *others: Any) -> list[Tensor]:
@@ -61,7 +60,7 @@ class Lora(Op):
             return [empty(x, shape, dtype), empty(x, low_shape, self.thin), *snapshot(self.drop, self.keep, x)]
         source = contiguous(x)
         own = None if weight is None else conform(Linear().forward(source, weight, bias), shape, self.drop.order, dtype)
-        out, (kernels, branch) = _sum_into(own, x, shape, dtype), self._kernels()
+        out, (kernels, branch) = _sum_into(own, x, shape, dtype), self._kernels(x.device)
         added = contiguous(residual if own is None else own)
         if self.drop.p:
             low = empty(x, low_shape, self.thin)
@@ -83,15 +82,15 @@ class Lora(Op):
         return grad_x, grad_down, grad_up, grads[0] if self.needs[3] else None, grad_bias, None, None
 
     def _by_kernels(self, key: Tensor, grad: Tensor, x: Any, down: Any, up: Any, weight: Any, low: Any) -> Grads:
-        (for_x, for_down, for_up, _, for_bias), source, adapter = self.needs[:5], self.wide, self.thin
+        (for_x, for_down, for_up, _, for_bias), source, thin = self.needs[:5], self.wide, self.thin
         shape, outputs = (*grad.shape[:-1], down.shape[1]) if for_x else (), grad.shape[-1]
-        grad_down = empty(grad, (up.shape[1], x.shape[-1]), adapter) if for_down else None
-        grad_up = empty(grad, (outputs, low.shape[1]), adapter) if for_up else None
-        grad_bias = empty(grad, (outputs,), adapter) if for_bias else None
+        grad_down = empty(grad, (up.shape[1], x.shape[-1]), thin) if for_down else None
+        grad_up = empty(grad, (outputs, low.shape[1]), thin) if for_up else None
+        grad_bias = empty(grad, (outputs,), thin) if for_bias else None
         if self.drop.backend is Backend.SHAPES:
             return empty(grad, shape, source) if for_x else None, grad_down, grad_up, grad_bias
-        (kernels, branch), (x, down, up, low) = self._kernels(), map(contiguous, (x, down, up, low))
-        grad_low = empty(grad, (grad.numel() // outputs, up.shape[1]), self.thin) if for_x or for_down else None
+        (kernels, branch), (x, down, up, low) = self._kernels(grad.device), map(contiguous, (x, down, up, low))
+        grad_low = empty(grad, (grad.numel() // outputs, up.shape[1]), thin) if for_x or for_down else None
         kernels.lora_up_backward(branch, key, (grad, low, up), (grad_low, grad_up, grad_bias))
         own = None if weight is None else Linear().grad_input(grad, weight, shape, self.drop.order)
         grad_x = _sum_into(own, grad, shape, source) if for_x else None
@@ -217,13 +216,13 @@ def plan(key: Operand, x: Tensor, down: Tensor, up: Tensor, *rest: Any) -> Plan:
     if recasts and 2 * (down.numel() + up.numel()) > x.numel():
         return in_steps
 
-    factor, is_native = float(scale), x.is_cpu and backend is Backend.NATIVE
+    factor = float(scale)
     # Under autocast the op is given a cast of x, which is ours to keep, and is all that PEFT would keep.
     may_keep_x = source is not wide or (drop.p == 0 and source is adapter is thin)
     fixed = Keep.NOTHING if not needs[1] else Keep.INPUT if may_keep_x else None
     node = deciding_late(
         _keep if fixed is None else lambda x: fixed,
-        lambda keep: Lora(drop, needs, factor, wide, thin, keep, is_native),
+        lambda keep: Lora(drop, needs, factor, wide, thin, keep),
     )
     if drop.p > 0 and source is wide and adapter is thin and up_bias is None and (weight is None or not casts):
         return node
