@@ -127,6 +127,16 @@ def device(request, monkeypatch):
     return request.param.removesuffix("_in_python")
 
 
+@pytest.fixture(params=[REFERENCE, *BUILDS[:3]])
+def implementation(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[CPU, CPU_IN_PYTHON])
+def runner(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=BUILDS[:3])
 def each_build(request, monkeypatch):
     """Each instruction set of the CPU's matrix kernels."""
@@ -171,6 +181,12 @@ def simulator():
         return
     with importlib.import_module("ptxsim").simulate() as launched, fastdrop.use_backend("triton"):
         yield launched
+
+
+@pytest.fixture
+def disabled_afterwards():
+    yield
+    fastdrop.disable()
 
 
 @pytest.fixture

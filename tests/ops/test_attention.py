@@ -3,103 +3,18 @@
 import itertools
 import math
 import random
-from contextlib import contextmanager
-from functools import lru_cache, partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import BUILDS, CPU, CPU_IN_PYTHON, GPU, INDUCTOR, REFERENCE, _enter
-from oracle import DTYPES, assert_as_exact, error_of, kept_for_backward, results, storage_address, widen
-from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
+from attention_oracle import KEY, LAYOUTS, LONG, check, keep_of, of_shapes, operands, ours, stock, using_threads
+from conftest import GPU
+from oracle import DTYPES, kept_for_backward, results, storage_address
 from torch.nn.attention.bias import causal_lower_right
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fastdrop
 from fastdrop.functional import scaled_dot_product_attention as attend
 from fastdrop.ops import attention
-from fastdrop.runtime.drop import Backend
-from fastdrop.runtime.forcing import forced
-
-KEY = torch.tensor([-0x1234567890ABCDEF])
-LONG = 300  # keys; more than one tile holds
-
-
-@pytest.fixture(params=[REFERENCE, *BUILDS[:3]])
-def implementation(request, monkeypatch):
-    yield from _enter(request.param, monkeypatch)
-
-
-@pytest.fixture(params=[CPU, CPU_IN_PYTHON])
-def runner(request, monkeypatch):
-    yield from _enter(request.param, monkeypatch)
-
-
-@contextmanager
-def using_threads(count):
-    """Only around our kernels: on few cores, each small op of the reference would wait for the whole team."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(before if forced() is Backend.REFERENCE else count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def operands(dtype=torch.float32, queries=19, keys=27, heads=(2, 2), batch=2, widths=(16, 24)):
-    shapes = {
-        "query": (batch, heads[0], queries, widths[0]),
-        "keys": (batch, heads[1], keys, widths[0]),
-        "value": (batch, heads[1], keys, widths[1]),
-    }
-    return of_shapes(shapes, dtype)
-
-
-def of_shapes(shapes, dtype=torch.float32):
-    return {name: torch.randn(shape).to(dtype).requires_grad_() for name, shape in shapes.items()}
-
-
-@lru_cache(maxsize=1)
-def keep_of(shape, p, key=KEY):
-    padded = torch.empty(*shape[:-1], math.ceil(shape[-1] / 8) * 8)
-    return fastdrop.keep_mask(padded, p, key)[..., : shape[-1]]
-
-
-def stock(query, keys, value, attn_mask=None, dropout_p=0.3, is_causal=False, scale=None, enable_gqa=False, key=KEY):
-    """What torch runs on a CPU when there is dropout, around our mask. It widens 16-bit operands."""
-    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
-    query, keys, value = query.to(wide), keys.to(wide), value.to(wide)
-    if enable_gqa:
-        keys, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (keys, value))
-    scores = query @ keys.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attn_mask is not None:
-        scores = scores + (attn_mask if attn_mask.is_floating_point() else attn_mask.to(wide).log())
-    weights = torch._safe_softmax(scores, -1) * keep_of(scores.shape, dropout_p, key)
-    return (weights * (1 / (1 - dropout_p) if dropout_p < 1 else 0) @ value).to(dtype)
-
-
-def ours(dropout_p=0.3, key=KEY, **arguments):
-    return attend(**arguments, dropout_p=dropout_p, key=key)
-
-
-def check(tensors, grad=None, wrap=lambda f: f, threads=1, **options):
-    """Runs forward and backward, and holds every result to the oracle."""
-    with using_threads(threads):
-        actual, grad = results(wrap(lambda **tensors: ours(**tensors, **options)), tensors, grad)
-    # The largest of a few rounding errors is itself noisy, so stock's is taken from several inputs of the same size.
-    nearby = [{n: (t.detach() * f).requires_grad_(t.requires_grad) for n, t in tensors.items()} for f in (0.99, 1.01)]
-    theirs = partial(stock, **options)
-    runs = [(results(theirs, t, grad)[0], results(theirs, widen(t), grad)[0]) for t in (tensors, *nearby)]
-    for name, expected in runs[0][0].items():
-        assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
-        stock_error = max(error_of(rounded[name], exact[name]) for rounded, exact in runs)
-        assert_as_exact(actual[name], runs[0][1][name], stock_error, name)
-    return actual
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -175,15 +90,6 @@ def test_mask_is_the_same_for_any_tiles_and_threads(implementation, p, length, i
     expected = keep_of(out.shape, p).tril(0 if is_causal else length)
     assert torch.equal(out != 0, expected)
     assert torch.equal(grad.mT != 0, expected)
-
-
-LAYOUTS = {
-    "heads_inside": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
-    "time_first": lambda t: t.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
-    "transposed": lambda t: t.mT.contiguous().mT,
-    "sliced": lambda t: t.new_ones(*t.shape[:3], 2 * t.shape[3] + 1)[..., 1::2].copy_(t),
-    "expanded": lambda t: t[:1].expand(t.shape),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -412,186 +318,6 @@ def test_errors_of_options_that_do_not_suit_the_tensors():
         ours(**operands(heads=(3, 2)), enable_gqa=True)
     with pytest.raises(ValueError, match="enable_gqa needs"):
         ours(**{name: tensor[0, 0] for name, tensor in operands().items()}, enable_gqa=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast(implementation, dtype):
-    tensors = operands() | of_shapes({"attn_mask": (19, 27)})
-    tensors["keys"] = tensors["keys"].detach().half().requires_grad_()
-    found, grad = results(torch.autocast("cpu", dtype)(ours), tensors)
-    expected = results(lambda **t: ours(**{name: t[name].to(dtype) for name in t}), tensors, grad)[0]
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    with torch.autocast("cpu", dtype):
-        assert found["out"].dtype is F.scaled_dot_product_attention(*tensors.values(), 0.3).dtype
-        assert ours(**operands(torch.float64)).dtype is torch.float64
-
-
-def _selective(policy):
-    return {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(lambda *_, **__: policy)}
-
-
-CHECKPOINTS = {
-    "reentrant": {"use_reentrant": True},
-    "non_reentrant": {"use_reentrant": False},
-    "selective_save": _selective(CheckpointPolicy.MUST_SAVE),
-    "selective_recompute": _selective(CheckpointPolicy.PREFER_RECOMPUTE),
-}
-
-
-def _seeded_gradients(function, tensors):
-    torch.manual_seed(3)
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors.values()]
-    out = function(*leaves)
-    out.sin().sum().backward()
-    return [out, *[leaf.grad for leaf in leaves]]
-
-
-def _two_layers(query, keys, value):
-    return attend(attend(query, keys, keys, None, 0.3), keys, value, None, 0.3)
-
-
-@pytest.mark.parametrize("kind", CHECKPOINTS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_checkpointing(runner, kind, dtype):
-    tensors = operands(dtype, keys=LONG)
-    found = _seeded_gradients(lambda *inputs: checkpoint(_two_layers, *inputs, **CHECKPOINTS[kind]), tensors)
-    torch.testing.assert_close(found, _seeded_gradients(_two_layers, tensors), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("change", [LAYOUTS["transposed"], torch.Tensor.double], ids=["strides", "dtype"])
-def test_hooks_that_change_what_is_kept(runner, change):
-    def hooked(function):
-        def call(**tensors):
-            with torch.autograd.graph.saved_tensors_hooks(lambda t: change(t.detach()), lambda t: t):
-                return function(**tensors)
-
-        return call
-
-    check(operands(keys=LONG) | of_shapes({"attn_mask": (19, LONG)}), wrap=hooked)
-
-
-def _small():
-    return operands(torch.float64, 3, 5, (4, 2), widths=(2, 3)) | of_shapes({"attn_mask": (4, 1, 5)}, torch.float64)
-
-
-def _positional(function, **options):
-    return lambda query, keys, value, attn_mask: function(
-        query=query, keys=keys, value=value, attn_mask=attn_mask, enable_gqa=True, **options
-    )
-
-
-def test_double_backward(runner):
-    def penalised(function):
-        inputs = list(tensors.values())
-        first = torch.autograd.grad(_positional(function)(*inputs).sin().sum(), inputs, create_graph=True)
-        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
-
-    tensors = _small()
-    torch.testing.assert_close(penalised(ours), penalised(stock))
-
-
-def _tangent(function, *inputs):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(function(*[forward_ad.make_dual(t, t.cos()) for t in inputs])).tangent
-
-
-TRANSFORMS = {
-    "grad": lambda f, *inputs: torch.func.grad(lambda *t: f(*t).sin().sum(), (0, 1, 2, 3))(*inputs),
-    "jacrev": lambda f, *inputs: torch.func.jacrev(f, (0, 1, 2, 3))(*inputs),
-    "forward_ad": _tangent,
-    "batched_backward": lambda f, *inputs: torch.autograd.functional.jacobian(f, inputs, vectorize=True),
-    "vmap": lambda f, *inputs: torch.func.vmap(f, (0, 0, 0, None))(*inputs),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transforms(transform):
-    inputs = _small().values()
-    torch.testing.assert_close(*(TRANSFORMS[transform](_positional(f), *inputs) for f in (ours, stock)))
-
-
-@pytest.mark.parametrize("randomness", ["same", "different"])
-def test_vmap_randomness(randomness):
-    query = torch.randn(2, 19, 16).expand(2, -1, -1, -1)
-    out = torch.func.vmap(lambda x: attend(x, x, x, None, 0.3), randomness=randomness)(query)
-    assert torch.equal(*out) == (randomness == "same")
-
-
-@pytest.mark.torch_version
-@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
-@pytest.mark.parametrize("folded", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_compiles_once_for_all_sizes(fresh_compiler, backend, folded):
-    counter = CompileCounterWithBackend(backend)
-
-    def block(query, keys, value, attn_mask):
-        query, attn_mask = query.transpose(1, 2), attn_mask[0, 0] if folded else attn_mask
-        return attend(query, keys, value[0] if folded else value, attn_mask, 0.3, enable_gqa=True, key=KEY)
-
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
-    for batch, queries, keys in ((3, 19, 27), (5, 40, LONG)):
-        tensors = operands(torch.float32, queries, keys, (4, 2), batch)
-        tensors |= of_shapes({"query": (batch, queries, 4, 16), "attn_mask": (batch, 1, queries, keys)})
-        found, grad = results(compiled, tensors)
-        expected = results(block, tensors, grad)[0]
-        torch.testing.assert_close(found, expected)
-        assert found["out"].stride() == expected["out"].stride()
-    assert counter.frame_count == 1
-
-
-@pytest.mark.torch_version
-def test_compiled_self_attention_under_autocast_draws_eagers_masks(fresh_compiler):
-    @torch.autocast("cpu")
-    def block(x):
-        return attend(x, x, x, None, 0.3, True) - attend(x, key=x, value=x, dropout_p=0.3, is_causal=True, scale=0.25)
-
-    compiled, tensors = torch.compile(block, fullgraph=True, backend="aot_eager"), of_shapes({"x": (2, 2, 19, 16)})
-    found = _seeded_gradients(compiled, tensors)
-    torch.testing.assert_close(found, _seeded_gradients(block, tensors))
-    assert found[0].any()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("budget", [0.5, 1])
-def test_compiled_backward_uses_forwards_mask(fresh_compiler, budget):
-    query, value = torch.zeros(1, 2, 32, 8), torch.eye(32).repeat(1, 2, 1, 1).requires_grad_()
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        out = torch.compile(lambda value: attend(query, query, value * 2, None, 0.5), fullgraph=True)(value)
-        torch.testing.assert_close(torch.autograd.grad(out, value, value.detach())[0].mT, out)
-
-
-@pytest.mark.slow
-def test_transform_inside_compiled_code(fresh_compiler):
-    inputs = _small().values()
-    compiled = torch.compile(partial(TRANSFORMS["grad"], _positional(ours)), fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(*inputs), TRANSFORMS["grad"](_positional(stock), *inputs))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_registered_ops_pass_opcheck(dtype):
-    calls = []
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), named=None):
-            if function.namespace == "fastdrop":
-                calls.append((function, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)))
-            return function(*arguments, **named or {})
-
-    with Spy():
-        results(ours, operands(dtype) | of_shapes({"attn_mask": (19, 27)}))
-    assert len(calls) == 2
-    for function, arguments in calls:
-        torch.library.opcheck(function, arguments)
-
-
-def test_export_holds_only_stock_ops():
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return attend(x, x, x, None, 0.3)
-
-    graph = torch.export.export(Model(), (torch.randn(2, 2, 5, 8),)).graph
-    targets = [node.target for node in graph.nodes if node.op == "call_function"]
-    assert targets == [torch.ops.aten.scaled_dot_product_attention.default]
 
 
 @pytest.mark.parametrize("seed", range(4))
