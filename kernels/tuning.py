@@ -132,10 +132,14 @@ def tuned(
 
 
 _best: dict[Hashable, Tile] = {}
+MOST_CANDIDATES = 3
+pinned: int | None = None  # the candidate that a check of the kernels wants
 
 
 def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], like: Tensor) -> Result:
     """Times the candidates once for each case. `run` must not change its inputs."""
+    if pinned is not None:
+        return run(candidates[pinned % len(candidates)])
     # Timing waits for the GPU, which a capture forbids, and its outcome sets the order of the sums.
     if len(candidates) == 1 or not like.is_cuda or torch.are_deterministic_algorithms_enabled():
         return run(candidates[0])

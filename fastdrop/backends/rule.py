@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastdrop.backends import native, triton
+from fastdrop.backends import native, proof, triton
 from fastdrop.backends.library import NARROW, Conv, Layer, Linear
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop, strides_in
@@ -45,6 +45,11 @@ def why_not(backend: Backend, device: torch.device) -> str | None:
     return (native if backend is Backend.NATIVE else triton).why_not(device)
 
 
+def _is_proven(family: str, x: Tensor, dtype: torch.dtype) -> bool:
+    """Ask this last, because the first answer takes seconds."""
+    return x.is_cpu or forced() is not None or proof.holds(family, x.device, dtype)
+
+
 def _obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
     """Why no kernel of any backend takes these tensors."""
     if not private.is_plain(x):
@@ -73,9 +78,10 @@ def backend_for(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | Non
         return choice
     if obstacle is None:
         for backend in (Backend.NATIVE,) if x.is_cpu else (Backend.NATIVE, Backend.TRITON):
-            if why_not(backend, x.device) is None:
+            family = "CUDA elementwise" if backend is Backend.NATIVE else "Triton elementwise"
+            if why_not(backend, x.device) is None and _is_proven(family, x, x.dtype):
                 return backend
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and why_not(Backend.NATIVE, x.device):  # a failed check gives its own warning
             _warn_once(x.device)
     return Backend.STOCK if key is None else Backend.REFERENCE
 
@@ -101,6 +107,12 @@ def has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> 
     if not _triton_serves(x) or not surely(x.numel() > 0) or weight.numel() == 0:
         return False
     return not (dtype is torch.bfloat16 and triton.is_interpreting())  # the interpreter has no bf16 matmul
+
+
+def has_lora_kernels(x: Tensor, down: Tensor, input_dtype: torch.dtype, adapter_dtype: torch.dtype) -> bool:
+    family = "LoRA" if down.shape[0] <= NARROW else "high-rank LoRA"
+    family = family if adapter_dtype is input_dtype else f"mixed {family}"
+    return has_kernels(Linear(), x, down, input_dtype) and _is_proven(family, x, input_dtype)
 
 
 def _masks_tiles(layer: Layer, dtype: torch.dtype, rows: int, columns: int, other: int) -> Method | None:
@@ -172,7 +184,8 @@ def before(
     if isinstance(layer, Linear) and not x.is_contiguous():
         return None
     wider = x.dtype if x.dtype.itemsize > 2 else dtype
-    return _masks_tiles(layer, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
+    method = _masks_tiles(layer, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
+    return method if method and _is_proven("dropout-Linear", x, dtype) else None
 
 
 def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
@@ -180,7 +193,8 @@ def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtyp
     costly = drop.activation not in (None, "relu") and forced() is not Backend.TRITON
     if costly or not has_kernels(layer, x, weight, dtype):
         return None
-    return _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
+    method = _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
+    return method if method and _is_proven("Linear-dropout", x, dtype) else None
 
 
 def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
@@ -188,9 +202,8 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     if not _triton_serves(like) or dtype is torch.float64:
         return False
     inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
-    return surely(math.prod(shape) >= fewest) and surely(
-        (shape[drop.bias_dim] if surely(inner == 1) else inner) % 8 == 0
-    )
+    run = shape[drop.bias_dim] if surely(inner == 1) else inner
+    return surely(math.prod(shape) >= fewest) and surely(run % 8 == 0) and _is_proven("bias", like, dtype)
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
@@ -221,4 +234,5 @@ def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dr
 
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """For an x whose sum with the residual has this dtype."""
-    return _triton_serves(x) and dtype is not torch.float64 and surely(x.numel() > 0) and width <= WIDEST_NORM
+    fits = _triton_serves(x) and dtype is not torch.float64 and surely(x.numel() > 0) and width <= WIDEST_NORM
+    return fits and _is_proven("norm", x, x.dtype)

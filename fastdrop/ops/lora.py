@@ -158,7 +158,7 @@ def _has_kernels(drop: Drop, x: Tensor, down: Tensor, wide: torch.dtype, thin: t
     if x.is_cpu and drop.backend is Backend.NATIVE:
         return rule.cpu_multiplies(down.shape[0], thin) and (drop.p > 0 or surely(x.numel() >= UNMASKED_FROM))
     pays = forced() is Backend.TRITON or (wide.itemsize == 2 and x.shape[-1] % 8 == 0)
-    return pays and rule.has_kernels(Linear(), x, down, wide)
+    return pays and rule.has_lora_kernels(x, down, wide, thin)
 
 
 def _keep(x: Tensor) -> Keep:

@@ -23,6 +23,7 @@ def method(device, dtype, x, weight, shared_dims=(), p=0.5, before=True, activat
 
 @pytest.fixture(autouse=True)
 def _ampere_or_newer(monkeypatch):
+    monkeypatch.setenv("FASTDROP_CHECK", "0")
     monkeypatch.setattr(triton, "has_tensor_cores", lambda index: True)
     monkeypatch.setattr(triton, "is_interpreting", lambda: False)
 

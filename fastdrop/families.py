@@ -1,0 +1,114 @@
+"""The families of kernels that a default can pick, and the calls that check each with its backend forced."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from fastdrop import functional
+from fastdrop.backends import proof
+from fastdrop.comparing import Call, Calls, Operands, compare
+from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Backend
+
+P = 0.7  # few enough terms are kept for one wrong mask bit to show in a sum
+ROWS, COLUMNS = 531, 528  # no tile divides them, and a sum along either is pipelined and split
+HALF = torch.float16, torch.bfloat16
+SINGLE = *HALF, torch.float32
+
+
+def _elementwise(new: Operands) -> Iterator[Call]:
+    dropout = partial(functional.dropout, p=P)
+    yield partial(dropout, x=new(67, 528))
+    yield partial(dropout, x=new(67, 96), activation="gelu", residual=new(67, 96, dtype=torch.float32))
+    yield partial(dropout, x=new(5, 33, 7), activation="relu", shared_dims=(2,))
+
+
+def _prebuilt_elementwise(new: Operands) -> Iterator[Call]:
+    """With nothing to compile, there is time for each variant."""
+    yield from _elementwise(new)
+    for activation in ACTIVATIONS:
+        for shared_dims in ((), (0,), (2,)):
+            yield partial(functional.dropout, x=new(5, 33, 24), p=P, activation=activation, shared_dims=shared_dims)
+    if (x := new(67, 96)).dtype is not torch.bfloat16:  # cuBLAS may lack it on an old chip
+        # Backward makes x's gradient and the dropped tensor in one pass.
+        yield partial(functional.dropout_linear, x=x, weight=new(80, 96), p=P, activation="gelu")
+        yield from _bias(new)
+
+
+def _bias(new: Operands) -> Iterator[Call]:
+    """With the channels innermost, and in planes. No kernel of ours takes a 3-D convolution, so the pass follows it.
+
+    Not with ReLU, whose slope could flip when the layer's output is rounded.
+    """
+    for shape, activation in (((ROWS, 8, 1, 1, 1), None), ((5, 8, 2, 4, 13), "silu")):
+        layer = {"weight": new(136, 8, 1, 1, 1, trained=False), "bias": new(136)}
+        yield partial(functional.conv_dropout, x=new(*shape), **layer, p=P, activation=activation)
+
+
+def _cpu_bias(new: Operands) -> Iterator[Call]:
+    yield partial(functional.linear_dropout, x=new(ROWS, 128), weight=new(136, 128), bias=new(136), p=P)
+
+
+def _norm(new: Operands) -> Iterator[Call]:
+    """Several rows for each program; and one, beside float32 as under autocast."""
+    for width, others in ((96, new), (1040, partial(new, dtype=torch.float32))):
+        operands = {"x": new(67, width), "residual": others(67, width), "weight": others(width), "bias": others(width)}
+        yield partial(functional.dropout_add_layer_norm, **operands, normalized_shape=width, p=P)
+
+
+def _before_linear(new: Operands) -> Iterator[Call]:
+    yield partial(functional.dropout_linear, x=new(ROWS, COLUMNS), weight=new(16, COLUMNS), bias=new(16), p=P)
+
+
+def _after_linear(new: Operands) -> Iterator[Call]:
+    yield partial(functional.linear_dropout, x=new(ROWS, 16), weight=new(COLUMNS, 16), bias=new(COLUMNS), p=P)
+
+
+def _lora(new: Operands, rank: int = 16, mixed: bool = False) -> Iterator[Call]:
+    adapter = partial(new, dtype=torch.float32) if mixed else new
+    operands = {"x": new(ROWS, COLUMNS), "down": adapter(rank, COLUMNS), "up": adapter(144, rank)}
+    yield partial(functional.dropout_lora, **operands, residual=new(ROWS, 144), p=P, scale=1 / 64)
+
+
+def _skipping(new: Operands) -> Iterator[Call]:
+    """Large enough for the rule to skip the dropped channels."""
+    yield partial(functional.dropout_linear, x=new(ROWS, COLUMNS), weight=new(512, COLUMNS), p=P, shared_dims=(0,))
+    layer = {"weight": new(112, 64, 3, 3), "bias": new(112), "padding": 1}
+    yield partial(functional.dropout_conv, x=new(6, 64, 16, 17), **layer, p=P, shared_dims=(2, 3))
+
+
+def _attention(new: Operands) -> Iterator[Call]:
+    """The small scale gives every key enough weight for its mask bit to show."""
+    for mask in ({"is_causal": True}, {"attn_mask": new(37, 45, trained=False) / 4}):
+        operands = {"query": new(2, 3, 37, 24), "keys": new(2, 3, 45, 24), "value": new(2, 3, 45, 24)}
+        yield partial(functional.scaled_dot_product_attention, **operands, **mask, dropout_p=P, scale=1 / 32)
+
+
+def _family(name: str, backend: Backend, dtypes: tuple[torch.dtype, ...], calls: Calls) -> proof.Family:
+    return proof.Family(name, backend, dtypes, partial(compare, calls, backend))
+
+
+# The rule asks for these by name. "Mixed" is a float32 adapter beside a 16-bit input.
+ON_GPU = [
+    _family("CUDA elementwise", Backend.NATIVE, DTYPES, _prebuilt_elementwise),
+    _family("Triton elementwise", Backend.TRITON, DTYPES, _elementwise),
+    _family("norm", Backend.TRITON, SINGLE, _norm),
+    _family("bias", Backend.TRITON, SINGLE, _bias),
+    _family("dropout-Linear", Backend.TRITON, HALF, _before_linear),
+    _family("Linear-dropout", Backend.TRITON, HALF, _after_linear),
+    _family("LoRA", Backend.TRITON, HALF, _lora),
+    _family("mixed LoRA", Backend.TRITON, HALF, partial(_lora, mixed=True)),
+    _family("high-rank LoRA", Backend.TRITON, HALF, partial(_lora, rank=128)),
+    _family("mixed high-rank LoRA", Backend.TRITON, HALF, partial(_lora, rank=128, mixed=True)),
+]
+# Only `python -m fastdrop` checks these.
+ON_CPU = [
+    _family("elementwise", Backend.NATIVE, DTYPES, _prebuilt_elementwise),
+    _family("bias", Backend.NATIVE, (torch.float32, torch.float64), _cpu_bias),
+    _family("narrow Linear", Backend.NATIVE, DTYPES, _before_linear),
+    _family("LoRA", Backend.NATIVE, DTYPES, _lora),
+    _family("mixed LoRA", Backend.NATIVE, HALF, partial(_lora, mixed=True)),
+    _family("skipping", Backend.NATIVE, (torch.float32, torch.float64), _skipping),
+    _family("attention", Backend.NATIVE, DTYPES, _attention),
+]
+proof.FAMILIES.update({family.name: family for family in ON_GPU})
