@@ -18,7 +18,7 @@ Operands = Callable[..., Tensor]  # `operand`, with a generator and a default dt
 Calls = Callable[[Operands], Iterable[Call]]
 
 TF32 = 2.0**-10  # its epsilon
-FINEST = 2.0**-20  # a few float32 roundings, as in a long sum or an approximate exp
+FINEST = 2.0**-19  # float32's error in a sum of a few thousand terms
 
 
 def operand(*shape: int, generator: torch.Generator, dtype: torch.dtype, trained: bool = True) -> Tensor:
@@ -45,7 +45,7 @@ def excess(actual: Tensor, exact: Tensor, epsilon: float) -> float:
     An element rounds in proportion to itself, and its terms in proportion to a typical element. One wrong mask bit
     moves a sum of n kept terms by 1 / sqrt(n) of a typical element, so in bfloat16 n must stay under about 200.
     """
-    allowed = epsilon * (exact.abs() + 4 * exact.square().mean().sqrt())
+    allowed = epsilon * (exact.abs() + 4 * exact[exact != 0].square().mean().sqrt())
     return ((actual.cpu().double() - exact).abs() / allowed).max().item()
 
 

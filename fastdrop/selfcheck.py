@@ -41,7 +41,7 @@ def _trials(table: list[Family], device: torch.device) -> list[Trial]:
 
 
 def _report(trial: Trial, verdict: Verdict) -> bool:
-    print(f"  {trial}: " + ("match the reference" if verdict.fault is None else f"FAILED in {verdict.fault}"))
+    print(f"  {trial} match the reference" if verdict.fault is None else f"  FAILED in the {trial}: {verdict.fault}")
     return verdict.fault is None
 
 

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 import fastdrop
 from fastdrop import functional, selfcheck
-from fastdrop.backends import native, rule
+from fastdrop.backends import narrow, native, rule, skip, skip_conv
+from fastdrop.runtime.drop import Drop
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,19 +29,43 @@ def test_import_neither_loads_triton_nor_starts_cuda():
     assert python(code).stdout.split() == ["False", "False"]
 
 
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
 @pytest.mark.torch_version
-def test_self_check_reports_each_backend(capsys):
-    assert selfcheck.main() == 0
+def test_self_check_reports_each_family_and_leaves_the_generator(no_gpu, capsys):
+    state = torch.get_rng_state()
+    assert selfcheck.main() == 0 and torch.equal(torch.get_rng_state(), state)
+    out = capsys.readouterr().out
     assert re.search(
-        r"cpu \(\w+, \d+ threads\)\n  native: matches the reference in float32, float16, bfloat16\n  triton: ",
-        capsys.readouterr().out,
+        r"cpu \(\w+, \d+ threads\)\n  elementwise kernels in float16, bfloat16, float32, float64 match", out
     )
+    names = ["elementwise", "bias", "narrow Linear", "LoRA", "mixed LoRA", "skipping", "attention"]
+    assert re.findall(r"  (.*) kernels in .* match the reference", out) == names
 
 
-def test_self_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
-    elementwise = native.elementwise
-    monkeypatch.setattr(native, "elementwise", lambda drop, *rest: elementwise(drop._replace(p=drop.p + 0.01), *rest))
-    assert selfcheck.main() == 1 and "native: FAILED" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("owner", "kernel", "failing"),
+    [
+        (native, "elementwise", {"elementwise", "bias", "skipping"}),
+        (narrow._Pass, "run", {"narrow Linear", "LoRA", "mixed LoRA"}),
+        (skip, "dropout_layer", {"skipping"}),
+        (skip_conv, "dropout_layer", {"skipping"}),
+        (native, "attention", {"attention"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
+)
+def test_self_check_fails_on_a_wrong_kernel(no_gpu, capsys, monkeypatch, owner, kernel, failing):
+    right = getattr(owner, kernel)
+
+    def wrong(*arguments):
+        right(*(value._replace(p=value.p + 0.01) if isinstance(value, Drop) else value for value in arguments))
+
+    monkeypatch.setattr(owner, kernel, wrong)
+    assert selfcheck.main() == 1
+    assert set(re.findall(r"FAILED in the (.*) kernels in .*: AssertionError", capsys.readouterr().out)) >= failing
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ TIMEOUT = 300  # seconds, for a check and for the wait on another process's
 
 # It takes the parent's import path before it imports anything, so that both have the same torch and fastdrop.
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; import pickle; pickle.load(sys.stdin.buffer)()"
+_PACKAGE = Path(__file__).parents[1]
 _ANSWER = "fastdrop's verdict: "
 _CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
 _OUT_OF_MEMORY = re.compile("out.of.memory|alloc_failed|can't allocate", re.IGNORECASE)  # CUDA, cuBLAS, the CPU
@@ -74,8 +75,15 @@ class Trial(NamedTuple):
 
     def run_in_child(self, device: torch.device) -> Verdict:
         loader.runtime()  # or the child would build it, and nobody would say why that takes so long
-        job = pickle.dumps(partial(_answer, self, device, _chip(device)))
-        command, environment = [sys.executable, "-c", _CHILD, *sys.path], os.environ | {"FASTDROP_CHECK": "0"}
+        job = pickle.dumps(partial(_answer, self, device, (_chip(device), _build())))
+        command = [
+            sys.executable,
+            "-c",
+            _CHILD,
+            *sys.path,
+            str(_PACKAGE.parent),
+        ]  # the program may have left a checkout
+        environment = os.environ | {"FASTDROP_CHECK": "0", "PYTHONPATH": ""}
         try:
             done = subprocess.run(command, input=job, env=environment, capture_output=True, timeout=TIMEOUT)
         except OSError as error:
@@ -123,10 +131,10 @@ class Trial(NamedTuple):
         return verdict
 
 
-def _answer(trial: Trial, device: torch.device, chip: str) -> None:
+def _answer(trial: Trial, device: torch.device, chip_and_build: tuple[str, str]) -> None:
     """The child's work. What fails before the check, such as a GPU in exclusive mode, gives no verdict."""
-    if _chip(device) != chip:
-        sys.exit("CUDA_VISIBLE_DEVICES has changed since CUDA started")
+    if (_chip(device), _build()) != chip_and_build:
+        sys.exit("CUDA_VISIBLE_DEVICES, the import path or fastdrop has changed since the program started")
     torch.cuda.set_device(device)
     torch.ones(1, device=device)
     torch.set_num_threads(1)
@@ -142,14 +150,14 @@ def _chip(device: torch.device) -> str:
 def _driver() -> str:
     """The path of the loaded library, which holds the driver's release. CUDA's own version number does not."""
     with suppress(OSError):
-        return " ".join(sorted(set(re.findall(r"/\S*libcuda\.so\S*", os.fsdecode(Path("/proc/self/maps").read_bytes())))))
+        mapped = Path("/proc/self/maps").read_text(errors="replace")
+        return " ".join(sorted(set(re.findall(r"/\S*libcuda\.so\S*", mapped))))
     return "unknown"
 
 
 @cache
 def _build() -> str:
-    package = Path(__file__).parents[1]
-    files = sorted([*package.glob("*.py"), *package.glob("*/*.py"), *loader.SOURCES.glob("*.*")])
+    files = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/*.py"), *loader.SOURCES.glob("*.*")])
     files += [] if extension.MISSING else [Path(extension.C.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
