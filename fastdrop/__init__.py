@@ -1,6 +1,6 @@
 """Dropout for PyTorch that makes its mask inside the kernel and never stores it."""
 
-from fastdrop import families, functional  # noqa: F401 (families registers the checks that the rule asks for)
+from fastdrop import functional
 from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
 from fastdrop.enabling import disable, enable, is_enabled

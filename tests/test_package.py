@@ -39,11 +39,9 @@ def test_self_check_reports_each_family_and_leaves_the_generator(no_gpu, capsys)
     state = torch.get_rng_state()
     assert selfcheck.main() == 0 and torch.equal(torch.get_rng_state(), state)
     out = capsys.readouterr().out
-    assert re.search(
-        r"cpu \(\w+, \d+ threads\)\n  elementwise kernels in float16, bfloat16, float32, float64 match", out
-    )
+    assert re.search(r"cpu \(\w+, \d+ threads\)\n  elementwise kernels match", out)
     names = ["elementwise", "bias", "narrow Linear", "LoRA", "mixed LoRA", "skipping", "attention"]
-    assert re.findall(r"  (.*) kernels in .* match the reference", out) == names
+    assert re.findall(r"  (.*) kernels match the reference", out) == names
 
 
 @pytest.mark.parametrize(
@@ -65,7 +63,7 @@ def test_self_check_fails_on_a_wrong_kernel(no_gpu, capsys, monkeypatch, owner, 
 
     monkeypatch.setattr(owner, kernel, wrong)
     assert selfcheck.main() == 1
-    assert set(re.findall(r"FAILED in the (.*) kernels in .*: AssertionError", capsys.readouterr().out)) >= failing
+    assert set(re.findall(r"FAILED in the (.*) kernels: AssertionError", capsys.readouterr().out)) >= failing
 
 
 @pytest.fixture

@@ -1,48 +1,37 @@
-"""Checks a family of GPU kernels before its first use on a chip, and remembers the verdict.
+"""Has a family of GPU kernels checked before its first use on a chip, and remembers the verdict.
 
-The check runs in a child process. There it shares no generator, allocator, autograd mode or CUDA graph capture with the
-caller, and a kernel that crashes or corrupts its CUDA context harms nobody.
+The check, from `selfcheck`, runs in a child process. There it shares no generator, allocator, mode, hook or CUDA graph
+capture with the caller, and a kernel that crashes or corrupts its CUDA context harms nobody.
 """
 
 import hashlib
+import importlib.metadata
 import json
 import os
-import pickle
 import re
 import signal
 import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from fastdrop.backends import triton
-from fastdrop.runtime import extension, loader
-from fastdrop.runtime.drop import Backend
+from fastdrop.runtime import extension, loader, private
 
 TIMEOUT = 300  # seconds, for a check and for the wait on another process's
+STARTED, ANSWER = "fastdrop's check has started", "fastdrop's verdict: "  # what the child prints
+# How CUDA, cuBLAS, C++ and torch's CPU allocator report it, and how Triton reports a killed ptxas.
+OUT_OF_MEMORY = re.compile("out.of.memory|alloc_failed|bad_alloc|can't allocate|error code -9", re.IGNORECASE)
 
-# It takes the parent's import path before it imports anything, so that both have the same torch and fastdrop.
-_CHILD = "import sys; sys.path[:] = sys.argv[1:]; import pickle; pickle.load(sys.stdin.buffer)()"
+# It takes the parent's import path first, so that both have the same torch and fastdrop.
+_CHILD = "import sys; job, *sys.path = sys.argv[1:]; from fastdrop.selfcheck import child"
 _PACKAGE = Path(__file__).parents[1]
-_ANSWER = "fastdrop's verdict: "
 _CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
-_OUT_OF_MEMORY = re.compile("out.of.memory|alloc_failed|can't allocate", re.IGNORECASE)  # CUDA, cuBLAS, the CPU
-
-
-class Family(NamedTuple):
-    """Kernels that are checked together, and give way together."""
-
-    name: str
-    backend: Backend
-    dtypes: tuple[torch.dtype, ...]
-    check: Callable[[torch.device, torch.dtype], None]  # raises if they are wrong. It must be picklable
 
 
 class Verdict(NamedTuple):
@@ -51,62 +40,39 @@ class Verdict(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """One check of a family, with one verdict."""
+    """What one verdict is about."""
 
-    family: Family
-    dtypes: tuple[torch.dtype, ...]
-
-    @classmethod
-    def of(cls, family: Family, dtype: torch.dtype) -> "Trial":
-        """Triton takes seconds to compile for each dtype. Kernels that pip has built are checked in all at once."""
-        return cls(family, family.dtypes if family.backend is Backend.NATIVE else (dtype,))
+    family: str  # a name in `selfcheck.families`
+    dtype: torch.dtype | None = None  # None for all of the family's
 
     def __str__(self) -> str:
-        return f"{self.family.name} kernels in {', '.join(str(dtype).removeprefix('torch.') for dtype in self.dtypes)}"
-
-    def run_here(self, device: torch.device) -> Verdict:
-        try:
-            for dtype in self.dtypes:
-                self.family.check(device, dtype)
-        except Exception as error:  # a compiler or a driver can fail in any way
-            is_shortage = isinstance(error, (OSError, MemoryError)) or _OUT_OF_MEMORY.search(str(error))
-            return Verdict(f"{type(error).__name__}: {str(error).strip()[-1000:]}", is_final=not is_shortage)
-        return Verdict(None)
+        return f"{self.family} kernels" + (f" in {_name(self.dtype)}" if self.dtype else "")
 
     def run_in_child(self, device: torch.device) -> Verdict:
-        loader.runtime()  # or the child would build it, and nobody would say why that takes so long
-        job = pickle.dumps(partial(_answer, self, device, (_chip(device), _build())))
-        command = [
-            sys.executable,
-            "-c",
-            _CHILD,
-            *sys.path,
-            str(_PACKAGE.parent),
-        ]  # the program may have left a checkout
-        environment = os.environ | {"FASTDROP_CHECK": "0", "PYTHONPATH": ""}
+        job = json.dumps([self.family, self.dtype and _name(self.dtype), device.index, identity(device)])
+        path = *sys.path, str(_PACKAGE.parent)  # the program may have left the checkout that it started in
+        command = [sys.executable, "-Wignore", "-c", f"{_CHILD}; child.main(job)", job, *path]
+        # PYTHONPATH could enable fastdrop there. The runtime is built here, where the user is told why that is slow.
+        variables = {"FASTDROP_CHECK": "0", "PYTHONPATH": "", "FASTDROP_RUNTIME": "1" if loader.runtime() else "0"}
         try:
-            done = subprocess.run(command, input=job, env=environment, capture_output=True, timeout=TIMEOUT)
+            done = subprocess.run(command, input=b"", env=os.environ | variables, capture_output=True, timeout=TIMEOUT)
         except OSError as error:
             return Verdict(f"its process did not start: {error}", is_final=False)
         except subprocess.TimeoutExpired:
             return Verdict(f"it took over {TIMEOUT} s", is_final=False)
-        if answer := re.search(f"{_ANSWER}(.*)".encode(), done.stdout):
+        output, errors = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+        if answer := re.search(f"{ANSWER}(.*)\n", output):
             return Verdict(*json.loads(answer[1]))
-        last_words = done.stderr.decode(errors="replace").strip()[-1000:]
-        return Verdict(f"its process ended with status {done.returncode}: {last_words}", -done.returncode in _CRASHES)
-
-    def setting(self, device: torch.device) -> str:
-        """All that the verdict depends on."""
-        compiler = f", Triton {triton.version()}" if self.family.backend is Backend.TRITON else ""
-        return f"{_chip(device)}, driver {_driver()}, torch {torch.__version__}{compiler}, fastdrop build {_build()}"
+        crashed = STARTED in output and -done.returncode in _CRASHES and not OUT_OF_MEMORY.search(errors)
+        return Verdict(f"its process ended with status {done.returncode}: {errors.strip()[-1000:]}", is_final=crashed)
 
     def file(self, device: torch.device) -> Path:
-        digest = hashlib.sha256(ascii((str(self), self.setting(device))).encode()).hexdigest()[:20]
+        digest = hashlib.sha256(ascii((str(self), _setting(device))).encode()).hexdigest()[:20]
         return loader.binary().with_name(f"check-{digest}.json")
 
     def remember(self, device: torch.device, verdict: Verdict) -> None:
         if verdict.is_final:
-            record = {"checked": str(self), "with": self.setting(device), "fault": verdict.fault}
+            record = {"checked": str(self), "with": _setting(device), "fault": verdict.fault}
             with suppress(OSError):  # then each process checks for itself
                 self.file(device).parent.mkdir(parents=True, exist_ok=True)
                 self.file(device).write_text(json.dumps(record))
@@ -119,31 +85,36 @@ class Trial(NamedTuple):
 
     def verdict(self, device: torch.device) -> Verdict:
         """Of several processes that start together, one checks and the others read its verdict."""
-        from filelock import FileLock
-
         if known := self.recall(device):
             return known
+        from filelock import FileLock
+
         with ExitStack() as stack:
             with suppress(OSError, NotImplementedError):  # a folder that is read-only, or has no locks
                 stack.enter_context(FileLock(self.file(device).with_suffix(".lock"), timeout=TIMEOUT))
             if not (verdict := self.recall(device)):
+                print(f"fastdrop: checking its {self} on this GPU", file=sys.stderr)
                 self.remember(device, verdict := self.run_in_child(device))
         return verdict
 
 
-def _answer(trial: Trial, device: torch.device, chip_and_build: tuple[str, str]) -> None:
-    """The child's work. What fails before the check, such as a GPU in exclusive mode, gives no verdict."""
-    if (_chip(device), _build()) != chip_and_build:
-        sys.exit("CUDA_VISIBLE_DEVICES, the import path or fastdrop has changed since the program started")
-    torch.cuda.set_device(device)
-    torch.ones(1, device=device)
-    torch.set_num_threads(1)
-    torch.backends.cudnn.enabled = False  # slow to load, and no fault of its own is a fault of these kernels
-    print(_ANSWER + json.dumps(trial.run_here(device)), flush=True)
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def _chip(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device)
+@cache
+def version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+@cache
+def _build() -> str:
+    files = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/*.py"), *loader.SOURCES.glob("*.*")])
+    files += [] if extension.MISSING else [Path(extension.C.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
 @cache
@@ -155,35 +126,38 @@ def _driver() -> str:
     return "unknown"
 
 
-@cache
-def _build() -> str:
-    files = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/*.py"), *loader.SOURCES.glob("*.*")])
-    files += [] if extension.MISSING else [Path(extension.C.__file__)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+def identity(device: torch.device) -> str:
+    """The chip and the code, on which a parent and its child must agree."""
+    chip = torch.cuda.get_device_name(device)
+    return f"{chip}, torch {torch.__version__}, Triton {version('triton')}, fastdrop build {_build()}"
 
 
-FAMILIES: dict[str, Family] = {}  # `families` fills it, because the checks call the public functions
-_passed: dict[tuple[Trial, str], bool] = {}  # by chip. It never changes its answer: a checkpoint must recompute alike
+def _setting(device: torch.device) -> str:
+    """All that a verdict depends on."""
+    given = [f"{name}={os.environ[name]}" for name in ("TRITON_PTXAS_PATH", "TRITON_INTERPRET") if name in os.environ]
+    return ", ".join([identity(device), f"driver {_driver()}", *given])
+
+
+_passed: dict[tuple[Trial, str], bool] = {}  # by chip. An answer never changes, as a checkpoint must recompute alike
 _lock = threading.Lock()
 
 
-def holds(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+@private.constant
+def holds(family: str, device: torch.device, dtype: torch.dtype | None = None) -> bool:
     """Whether this family may serve on this GPU. The first call waits for its check, and warns if it may not."""
-    family = FAMILIES[name]
     if os.environ.get("FASTDROP_CHECK") == "0":
         return True
-    trial = Trial.of(family, dtype)
-    entry = trial, _chip(device)
+    trial, chip = Trial(family, dtype), torch.cuda.get_device_name(device)
     with _lock:
-        if entry in _passed:
-            return _passed[entry]
+        if (trial, chip) in _passed:
+            return _passed[trial, chip]
         verdict = trial.verdict(device)
-        _passed[entry] = verdict.fault is None
+        _passed[trial, chip] = verdict.fault is None
     if verdict.fault is not None:
         if verdict.is_final:
             what, advice = "failed their check", "Please report this warning, with the output of `python -m fastdrop`"
         else:
             what, advice = "could not be checked", "Run `python -m fastdrop` once while the GPU is free"
         message = f"fastdrop's {trial} {what}, so slower ones serve instead. {advice}."
-        warnings.warn(f"{message}\n{trial.setting(device)}\n{verdict.fault}", stacklevel=2)
+        warnings.warn(f"{message}\n{_setting(device)}\n{verdict.fault}", stacklevel=2)
     return verdict.fault is None

@@ -45,8 +45,8 @@ def why_not(backend: Backend, device: torch.device) -> str | None:
     return (native if backend is Backend.NATIVE else triton).why_not(device)
 
 
-def _is_proven(family: str, x: Tensor, dtype: torch.dtype) -> bool:
-    """Ask this last, because the first answer takes seconds."""
+def is_proven(family: str, x: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Ask this last, because the first answer takes seconds. An elementwise family is asked for with no dtype."""
     return x.is_cpu or forced() is not None or proof.holds(family, x.device, dtype)
 
 
@@ -79,7 +79,7 @@ def backend_for(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | Non
     if obstacle is None:
         for backend in (Backend.NATIVE,) if x.is_cpu else (Backend.NATIVE, Backend.TRITON):
             family = "CUDA elementwise" if backend is Backend.NATIVE else "Triton elementwise"
-            if why_not(backend, x.device) is None and _is_proven(family, x, x.dtype):
+            if why_not(backend, x.device) is None and is_proven(family, x):
                 return backend
         if not is_dynamo_compiling() and why_not(Backend.NATIVE, x.device):  # a failed check gives its own warning
             _warn_once(x.device)
@@ -112,7 +112,7 @@ def has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> 
 def has_lora_kernels(x: Tensor, down: Tensor, input_dtype: torch.dtype, adapter_dtype: torch.dtype) -> bool:
     family = "LoRA" if down.shape[0] <= NARROW else "high-rank LoRA"
     family = family if adapter_dtype is input_dtype else f"mixed {family}"
-    return has_kernels(Linear(), x, down, input_dtype) and _is_proven(family, x, input_dtype)
+    return has_kernels(Linear(), x, down, input_dtype) and is_proven(family, x, input_dtype)
 
 
 def _masks_tiles(layer: Layer, dtype: torch.dtype, rows: int, columns: int, other: int) -> Method | None:
@@ -185,7 +185,7 @@ def before(
         return None
     wider = x.dtype if x.dtype.itemsize > 2 else dtype
     method = _masks_tiles(layer, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
-    return method if method and _is_proven("dropout-Linear", x, dtype) else None
+    return method if method and is_proven("dropout-Linear", x, dtype) else None
 
 
 def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
@@ -194,7 +194,7 @@ def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtyp
     if costly or not has_kernels(layer, x, weight, dtype):
         return None
     method = _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
-    return method if method and _is_proven("Linear-dropout", x, dtype) else None
+    return method if method and is_proven("Linear-dropout", x, dtype) else None
 
 
 def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
@@ -203,7 +203,7 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
         return False
     inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
     run = shape[drop.bias_dim] if surely(inner == 1) else inner
-    return surely(math.prod(shape) >= fewest) and surely(run % 8 == 0) and _is_proven("bias", like, dtype)
+    return surely(math.prod(shape) >= fewest) and surely(run % 8 == 0) and is_proven("bias", like, dtype)
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
@@ -235,4 +235,4 @@ def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dr
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """For an x whose sum with the residual has this dtype."""
     fits = _triton_serves(x) and dtype is not torch.float64 and surely(x.numel() > 0) and width <= WIDEST_NORM
-    return fits and _is_proven("norm", x, x.dtype)
+    return fits and is_proven("norm", x, x.dtype)

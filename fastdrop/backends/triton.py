@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 from functools import cache
 from types import ModuleType
 
@@ -18,13 +17,6 @@ def kernels(name: str) -> ModuleType:
 @constant
 def is_interpreting() -> bool:
     return importlib.import_module("triton").knobs.runtime.interpret
-
-
-def version() -> str:
-    """With the ptxas that the user has put in place of Triton's own, if any."""
-    import triton
-
-    return " with ".join(filter(None, (triton.__version__, os.environ.get("TRITON_PTXAS_PATH"))))
 
 
 @cache

@@ -6,21 +6,24 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import planted
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
-from fastdrop import comparing, functional, selfcheck
-from fastdrop.backends import native, proof, triton
+from fastdrop import functional, selfcheck
+from fastdrop.backends import native, proof
 from fastdrop.backends.proof import Trial, Verdict
 from fastdrop.kernels import tuning
 from fastdrop.runtime import loader, plans
+from fastdrop.selfcheck import verifying
+from fastdrop.selfcheck.families import ON_GPU, Family
 
 pytestmark = pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build")
 CUDA, BF16, F32 = torch.device("cuda", 0), torch.bfloat16, torch.float32
+ELEMENTWISE = ["CUDA elementwise", "Triton elementwise"]
 
 
 def new(*shape, dtype=BF16):
@@ -79,7 +82,7 @@ class Children:
 
     def run(self, trial, device):
         self.started.append(str(trial))
-        return self.verdicts.get(trial.family.name, Verdict(None))
+        return self.verdicts.get(trial.family, Verdict(None))
 
 
 @pytest.fixture
@@ -96,7 +99,7 @@ def warned():
         yield lambda: [str(warning.message) for warning in caught if "fastdrop" in str(warning.message)]
 
 
-@pytest.mark.parametrize("name", list(proof.FAMILIES)[2:])
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ELEMENTWISE])
 def test_a_family_that_fails_gives_way_with_one_warning(name, children, warned):
     children.verdicts[name] = Verdict("planted")
     for _ in range(2):
@@ -108,20 +111,20 @@ def test_a_family_that_fails_gives_way_with_one_warning(name, children, warned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", proof.FAMILIES)
+@pytest.mark.parametrize("name", CALLS)
 def test_a_check_launches_the_kernels_that_it_admits(name, children, warned, monkeypatch):
     if name == "Triton elementwise":
         children.verdicts["CUDA elementwise"] = Verdict("planted")
     admitted = trained(name)
     assert children.started[-1].startswith(f"{name} kernels") and len(warned()) == len(children.verdicts)
-    monkeypatch.setattr(comparing, "excess", lambda *_: 0)
+    monkeypatch.setattr(verifying, "excess", lambda *_: 0)
     monkeypatch.setattr(tuning, "MOST_CANDIDATES", 1)
-    checked = our_kernels(lambda: proof.FAMILIES[name].check(CUDA, BF16))
+    checked = our_kernels(lambda: verifying.verify(ON_GPU[name].calls, ON_GPU[name].backend, CUDA, BF16))
     assert admitted == {"cuda"} == checked if name == "CUDA elementwise" else set() < admitted - {"cuda"} <= checked
 
 
 def test_without_either_elementwise_family_torch_serves(children, warned):
-    children.verdicts = dict.fromkeys(["CUDA elementwise", "Triton elementwise"], Verdict("planted"))
+    children.verdicts = dict.fromkeys(ELEMENTWISE, Verdict("planted"))
     assert not any(trained(name) for name in CALLS) and len(warned()) == 2
 
 
@@ -152,7 +155,7 @@ def test_only_a_final_verdict_outlasts_the_process(verdict, checks, children, wa
         (torch.cuda, "get_device_name"),
         (proof, "_driver"),
         (torch, "__version__"),
-        (triton, "version"),
+        (proof, "version"),
         (proof, "_build"),
     ],
     ids=["chip", "driver", "torch", "triton", "fastdrop"],
@@ -166,10 +169,10 @@ def test_a_verdict_holds_for_one_setting(owner, name, children, monkeypatch):
     assert len(children.started) == 2
 
 
-def test_triton_kernels_are_checked_in_each_dtype_and_cuda_kernels_once(children):
-    for name in ("norm", "CUDA elementwise"):
-        assert proof.holds(name, CUDA, BF16) and proof.holds(name, CUDA, F32)
-    assert [started.split(" kernels")[0] for started in children.started] == ["norm", "norm", "CUDA elementwise"]
+def test_only_the_elementwise_pass_has_one_verdict_for_all_dtypes(children):
+    for dtype in (BF16, F32):
+        functional.dropout_add_layer_norm(new(67, 96, dtype=dtype), new(67, 96, dtype=dtype), 96)
+    assert children.started == ["CUDA elementwise kernels", "norm kernels in bfloat16", "norm kernels in float32"]
 
 
 @pytest.mark.parametrize("text", ["", '{"checked": "no', "{}", "[]"])
@@ -191,7 +194,7 @@ def test_with_no_writable_cache_each_process_checks_once(children, cache, warned
 @pytest.mark.parametrize("as_ranks", [False, True])
 def test_those_who_start_together_share_one_check(as_ranks, children):
     """Ranks share only the files."""
-    trial = Trial.of(proof.FAMILIES["norm"], BF16)
+    trial = Trial("norm", BF16)
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: trial.verdict(CUDA) if as_ranks else proof.holds("norm", CUDA, BF16), range(8)))
     assert len(children.started) == 1
@@ -201,52 +204,112 @@ def test_the_self_check_replaces_verdicts_and_needs_no_child(children, monkeypat
     children.verdicts["norm"] = Verdict("planted")
     assert not proof.holds("norm", CUDA, BF16)
     children.verdicts = {"bias": Verdict("planted"), "LoRA": Verdict("the GPU is busy", is_final=False)}
-    monkeypatch.setattr(Trial, "run_here", lambda trial, device: Verdict(None))
+    monkeypatch.setattr(Family, "check", lambda *_: Verdict(None))
     assert selfcheck.main() == 1 and set(re.findall("FAILED in the (.*) kernels", capsys.readouterr().out)) == {"bias"}
     restart()
     children.started.clear()
-    assert [name for name in proof.FAMILIES if not proof.holds(name, CUDA, BF16)] == ["bias"] and not children.started
+    assert [name for name in CALLS if not proof.holds(name, CUDA, None if name in ELEMENTWISE else BF16)] == ["bias"]
+    assert not children.started
 
 
 @pytest.mark.slow
 @pytest.mark.torch_version
 def test_a_real_check_fails_on_values_and_the_program_goes_on(warned):
     assert trained("CUDA elementwise") == set()
-    assert [re.match("fastdrop's (.*) kernels .* failed", warning)[1] for warning in warned()] == list(CALLS)[:2]
+    assert [re.match("fastdrop's (.*) kernels failed", warning)[1] for warning in warned()] == ELEMENTWISE
     assert all("is wrong in the output, the gradient of x" in warning for warning in warned())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("check", "fault", "is_final"),
+    ("error", "is_final"),
     [
-        (planted.crashes, "status -6", True),
-        (planted.is_killed, "status -9", False),
-        (planted.lacks_memory, "memory", False),
+        (RuntimeError("PTXAS error: `ptxas` failed with error code 255"), True),
+        (RuntimeError("out of resource: shared memory"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), True),
+        (RuntimeError("PTXAS error: `ptxas` failed with error code -9"), False),
+        (RuntimeError("cuModuleLoadData failed: CUDA_ERROR_OUT_OF_MEMORY"), False),
+        (OSError("No space left on device"), False),
     ],
-    ids=["crash", "kill", "memory"],
+    ids=str,
 )
-def test_only_the_kernels_own_fault_is_final(check, fault, is_final):
-    verdict = Trial.of(proof.FAMILIES["norm"]._replace(check=check), BF16).run_in_child(CUDA)
+def test_only_the_kernels_own_error_is_final(error, is_final):
+    def calls(new):
+        raise error
+
+    verdict = ON_GPU["norm"]._replace(calls=calls).check(CUDA)
+    assert verdict == Verdict(f"{type(error).__name__}: {error}", is_final)
+
+
+def test_a_full_gpu_is_no_fault_of_the_kernels():
+    verdict = ON_GPU["norm"]._replace(calls=lambda new: torch.empty(2**50, device=CUDA)).check(CUDA)
+    assert verdict.fault.startswith("OutOfMemoryError") and not verdict.is_final
+
+
+@pytest.mark.parametrize(
+    ("code", "fault", "is_final"),
+    [
+        (f"print({proof.STARTED!r}, flush=True); os.abort()", "status -6", True),
+        (f"print({proof.STARTED!r}, flush=True); os.write(2, b'std::bad_alloc'); os.abort()", "bad_alloc", False),
+        (f"print({proof.STARTED!r}, flush=True); os.kill(os.getpid(), 9)", "status -9", False),
+        ("os.abort()", "status -6", False),
+        ("sys.exit('the device is busy')", "busy", False),
+    ],
+    ids=["crash", "memory", "kill", "early crash", "exclusive mode"],
+)
+def test_only_a_crash_of_the_check_itself_is_final(code, fault, is_final, monkeypatch):
+    monkeypatch.setattr(proof, "_CHILD", f"import os, sys; {code}")
+    verdict = Trial("norm", BF16).run_in_child(CUDA)
     assert fault in verdict.fault and verdict.is_final is is_final
 
 
 def test_a_check_that_hangs_is_given_up(monkeypatch):
     monkeypatch.setattr(proof, "TIMEOUT", 0)
-    assert Trial.of(proof.FAMILIES["norm"], BF16).run_in_child(CUDA) == Verdict("it took over 0 s", is_final=False)
+    assert Trial("norm", BF16).run_in_child(CUDA) == Verdict("it took over 0 s", is_final=False)
 
 
 @pytest.mark.slow
-def test_the_program_cannot_tell_that_a_check_ran(monkeypatch):
-    monkeypatch.setitem(proof.FAMILIES, "norm", proof.FAMILIES["norm"]._replace(check=planted.passes))
+def test_the_program_cannot_tell_that_a_real_check_ran(monkeypatch):
+    monkeypatch.setattr(proof, "_CHILD", f"{proof._CHILD}, verifying; verifying.excess = lambda *_: 0")
+    monkeypatch.setenv("PYTHONWARNINGS", "error")
 
     def state():
         return torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist(), torch.cuda.memory_stats()
 
     def first_use():
         with torch.inference_mode(), torch.autocast("cuda"), torch.device("meta"), FakeTensorMode(), counter:
-            assert proof.holds("norm", CUDA, BF16)
+            assert proof.holds("CUDA elementwise", CUDA)
 
     before, counter = state(), FlopCounterMode(display=False)
     assert importlib.import_module("nullgpu").trace(first_use) == []
     assert state() == before and counter.get_total_flops() == 0
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("failing", ["norm", "LoRA"])
+def test_one_compiled_graph_follows_each_verdict(failing, children, warned, fresh_compiler):
+    @torch.compile(fullgraph=True, backend="aot_eager", dynamic=True)
+    def step(x, down, up):
+        return functional.dropout_lora(functional.dropout_add_layer_norm(x, x, 96), down, up)
+
+    children.verdicts[failing] = Verdict("planted")
+    launched = our_kernels(lambda: step(new(67, 96), new(16, 96), new(144, 16)).sum().backward())
+    assert ("norm_kernel" in launched, "masked_input_kernel" in launched) == (failing != "norm", failing != "LoRA")
+    assert len(children.started) == 3 and len(warned()) == 1
+
+
+@pytest.mark.torch_version
+def test_compiled_dropout_under_enable_is_checked(children, warned, fresh_compiler, disabled_afterwards):
+    children.verdicts = dict.fromkeys(ELEMENTWISE, Verdict("planted"))
+    fastdrop.enable()
+    step = torch.compile(lambda x: torch.nn.functional.dropout(x), fullgraph=True, backend="aot_eager")
+    assert our_kernels(lambda: step(new(67, 528)).sum().backward()) == set() and len(warned()) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_as_its_first_run_did(reentrant, children, warned):
+    """Backward's thread plans anew, by when the GPU has room for the check."""
+    children.verdicts["norm"] = Verdict("no memory", is_final=False)
+    out = checkpoint(lambda x: functional.dropout_add_layer_norm(x, x, 96), new(67, 96), use_reentrant=reentrant)
+    children.verdicts.clear()
+    plans.forget()
+    assert our_kernels(out.sum().backward) == {"cuda"} and len(warned()) == 1

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from fastdrop import families
-from fastdrop.backends.proof import FAMILIES, Trial, Verdict
+from fastdrop.backends.proof import Verdict
 from fastdrop.kernels import launch, tuning
+from fastdrop.runtime.drop import Backend
+from fastdrop.selfcheck import families
+from fastdrop.selfcheck.families import ON_GPU
 
 pytestmark = pytest.mark.torch_version
 CPU, FASTEST = torch.device("cpu"), tuning.fastest
@@ -17,9 +19,9 @@ def _real_choice_of_tiles(_seeded, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", list(FAMILIES)[1:])
+@pytest.mark.parametrize("name", [name for name, family in ON_GPU.items() if family.backend is Backend.TRITON])
 def test_right_kernels_pass(name):
-    assert Trial.of(FAMILIES[name], torch.bfloat16).run_here(CPU) == Verdict(None)
+    assert ON_GPU[name].check(CPU, torch.bfloat16) == Verdict(None)
 
 
 @pytest.mark.slow
@@ -35,6 +37,6 @@ def test_a_fault_in_only_the_last_tile_of_backward_fails(monkeypatch):
     monkeypatch.setattr(launch, "launch", wrong)
     monkeypatch.setattr(families, "ROWS", 67)
     monkeypatch.setattr(families, "COLUMNS", 80)
-    fault = Trial.of(FAMILIES["dropout-Linear"], torch.bfloat16).run_here(CPU).fault
+    fault = ON_GPU["dropout-Linear"].check(CPU, torch.bfloat16).fault
     assert fault.endswith("is wrong in the gradient of x, the gradient of weight")
     assert set(tiles) == set(range(tuning.MOST_CANDIDATES)) and tuning.pinned is None

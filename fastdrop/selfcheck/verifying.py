@@ -76,7 +76,7 @@ def _tiles(backend: Backend) -> list[AbstractContextManager[None]]:
     return [_pinned(tile) for tile in range(tuning.MOST_CANDIDATES)]
 
 
-def compare(calls: Calls, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+def verify(calls: Calls, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless each call's output and gradients are right, with a given key and with one that it draws itself."""
     may_be_tf32 = device.type == "cuda" and dtype is torch.float32
     epsilon = max(torch.finfo(dtype).eps, TF32 if may_be_tf32 else FINEST)

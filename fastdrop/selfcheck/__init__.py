@@ -1,42 +1,36 @@
-"""Prints versions, builds the C++ runtime, and checks every family of kernels afresh."""
+"""`python -m fastdrop`: prints versions, builds the C++ runtime, and checks every family of kernels afresh."""
 
-import importlib.metadata
 import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fastdrop import families
 from fastdrop.backends import native, triton
-from fastdrop.backends.proof import Family, Trial, Verdict
+from fastdrop.backends.proof import Trial, Verdict, version
 from fastdrop.runtime import extension, loader
 from fastdrop.runtime.drop import Backend
+from fastdrop.selfcheck.families import ON_CPU, ON_GPU, Family
 
 MOST_CHILDREN = 8  # each holds a CUDA context
-
-
-def _version(distribution: str) -> str:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _why_not(family: Family, device: torch.device) -> str | None:
     if family.backend is Backend.NATIVE:
         return native.why_not(device)
-    fits = family.name == "Triton elementwise" or triton.has_tensor_cores(device)
+    fits = family.is_elementwise or triton.has_tensor_cores(device)
     return triton.why_not(device) or (None if fits else "they need sm_80 or newer")
 
 
-def _trials(table: list[Family], device: torch.device) -> list[Trial]:
+def _trials(table: dict[str, Family], device: torch.device) -> list[Trial]:
     trials = []
-    for family in table:
+    for name, family in table.items():
         if reason := _why_not(family, device):
-            print(f"  {family.name} kernels: not used: {reason}")
+            print(f"  {name} kernels: not used: {reason}")
+        elif family.is_elementwise or device.type == "cpu":
+            trials.append(Trial(name))
         else:
-            trials += dict.fromkeys(Trial.of(family, dtype) for dtype in family.dtypes)
+            trials += [Trial(name, dtype) for dtype in family.dtypes]
     return trials
 
 
@@ -48,25 +42,25 @@ def _report(trial: Trial, verdict: Verdict) -> bool:
 def _check_cpu() -> list[bool]:
     print("cpu" if extension.MISSING else f"cpu ({native.instruction_set()}, {torch.get_num_threads()} threads)")
     device = torch.device("cpu")
-    return [_report(trial, trial.run_here(device)) for trial in _trials(families.ON_CPU, device)]
+    return [_report(trial, ON_CPU[trial.family].check(device)) for trial in _trials(ON_CPU, device)]
 
 
 def _check_gpu(device: torch.device) -> list[bool]:
     print(f"{device} ({torch.cuda.get_device_name(device)})")
-    trials, passed = _trials(families.ON_GPU, device), []
+    trials, passed = _trials(ON_GPU, device), []
     with ThreadPoolExecutor(min(MOST_CHILDREN, os.cpu_count() or 1)) as pool:
         verdicts = list(pool.map(lambda trial: trial.run_in_child(device), trials))
     for trial, verdict in zip(trials, verdicts, strict=True):
         if not verdict.is_final:  # the GPU may have room for only one process
-            verdict = trial.run_here(device)
+            verdict = ON_GPU[trial.family].check(device, trial.dtype)
         trial.remember(device, verdict)
         passed.append(_report(trial, verdict))
     return passed
 
 
 def main() -> int:
-    versions = {"fastdrop": _version("fastdrop-torch"), "torch": torch.__version__, "Triton": _version("triton")}
-    print(*(f"{name} {version}" for name, version in versions.items()), f"Python {platform.python_version()}", sep=", ")
+    versions = {"fastdrop": version("fastdrop-torch"), "torch": torch.__version__, "Triton": version("triton")}
+    print(*(f"{name} {number}" for name, number in versions.items()), f"Python {platform.python_version()}", sep=", ")
     try:
         print(f"Plans run in the C++ runtime, {loader.load(again=True).__file__}")
     except loader.Unavailable as reason:

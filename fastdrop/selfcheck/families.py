@@ -2,18 +2,37 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from fastdrop import functional
-from fastdrop.backends import proof
-from fastdrop.comparing import Call, Calls, Operands, compare
+from fastdrop.backends.proof import OUT_OF_MEMORY, Verdict
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Backend
+from fastdrop.selfcheck.verifying import Call, Calls, Operands, verify
 
 P = 0.7  # few enough terms are kept for one wrong mask bit to show in a sum
 ROWS, COLUMNS = 531, 528  # no tile divides them, and a sum along either is pipelined and split
 HALF = torch.float16, torch.bfloat16
 SINGLE = *HALF, torch.float32
+
+
+class Family(NamedTuple):
+    """Kernels that are checked together, and give way together."""
+
+    backend: Backend
+    dtypes: tuple[torch.dtype, ...]
+    calls: Calls
+    is_elementwise: bool = False  # then they need no tensor cores, and one verdict covers all of their dtypes
+
+    def check(self, device: torch.device, dtype: torch.dtype | None = None) -> Verdict:
+        try:
+            for each in (dtype,) if dtype else self.dtypes:
+                verify(self.calls, self.backend, device, each)
+        except Exception as error:  # a compiler or a driver can fail in any way
+            is_shortage = isinstance(error, (OSError, MemoryError)) or OUT_OF_MEMORY.search(str(error))
+            return Verdict(f"{type(error).__name__}: {str(error).strip()[-1000:]}", is_final=not is_shortage)
+        return Verdict(None)
 
 
 def _elementwise(new: Operands) -> Iterator[Call]:
@@ -29,10 +48,9 @@ def _prebuilt_elementwise(new: Operands) -> Iterator[Call]:
     for activation in ACTIVATIONS:
         for shared_dims in ((), (0,), (2,)):
             yield partial(functional.dropout, x=new(5, 33, 24), p=P, activation=activation, shared_dims=shared_dims)
-    if (x := new(67, 96)).dtype is not torch.bfloat16:  # cuBLAS may lack it on an old chip
-        # Backward makes x's gradient and the dropped tensor in one pass.
-        yield partial(functional.dropout_linear, x=x, weight=new(80, 96), p=P, activation="gelu")
-        yield from _bias(new)
+    # Backward makes x's gradient and the dropped tensor in one pass.
+    yield partial(functional.dropout_linear, x=new(67, 96), weight=new(80, 96), p=P, activation="gelu")
+    yield from _bias(new)
 
 
 def _bias(new: Operands) -> Iterator[Call]:
@@ -84,31 +102,26 @@ def _attention(new: Operands) -> Iterator[Call]:
         yield partial(functional.scaled_dot_product_attention, **operands, **mask, dropout_p=P, scale=1 / 32)
 
 
-def _family(name: str, backend: Backend, dtypes: tuple[torch.dtype, ...], calls: Calls) -> proof.Family:
-    return proof.Family(name, backend, dtypes, partial(compare, calls, backend))
-
-
 # The rule asks for these by name. "Mixed" is a float32 adapter beside a 16-bit input.
-ON_GPU = [
-    _family("CUDA elementwise", Backend.NATIVE, DTYPES, _prebuilt_elementwise),
-    _family("Triton elementwise", Backend.TRITON, DTYPES, _elementwise),
-    _family("norm", Backend.TRITON, SINGLE, _norm),
-    _family("bias", Backend.TRITON, SINGLE, _bias),
-    _family("dropout-Linear", Backend.TRITON, HALF, _before_linear),
-    _family("Linear-dropout", Backend.TRITON, HALF, _after_linear),
-    _family("LoRA", Backend.TRITON, HALF, _lora),
-    _family("mixed LoRA", Backend.TRITON, HALF, partial(_lora, mixed=True)),
-    _family("high-rank LoRA", Backend.TRITON, HALF, partial(_lora, rank=128)),
-    _family("mixed high-rank LoRA", Backend.TRITON, HALF, partial(_lora, rank=128, mixed=True)),
-]
+ON_GPU = {
+    "CUDA elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
+    "Triton elementwise": Family(Backend.TRITON, DTYPES, _elementwise, is_elementwise=True),
+    "norm": Family(Backend.TRITON, SINGLE, _norm),
+    "bias": Family(Backend.TRITON, SINGLE, _bias),
+    "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),
+    "Linear-dropout": Family(Backend.TRITON, HALF, _after_linear),
+    "LoRA": Family(Backend.TRITON, HALF, _lora),
+    "mixed LoRA": Family(Backend.TRITON, HALF, partial(_lora, mixed=True)),
+    "high-rank LoRA": Family(Backend.TRITON, HALF, partial(_lora, rank=128)),
+    "mixed high-rank LoRA": Family(Backend.TRITON, HALF, partial(_lora, rank=128, mixed=True)),
+}
 # Only `python -m fastdrop` checks these.
-ON_CPU = [
-    _family("elementwise", Backend.NATIVE, DTYPES, _prebuilt_elementwise),
-    _family("bias", Backend.NATIVE, (torch.float32, torch.float64), _cpu_bias),
-    _family("narrow Linear", Backend.NATIVE, DTYPES, _before_linear),
-    _family("LoRA", Backend.NATIVE, DTYPES, _lora),
-    _family("mixed LoRA", Backend.NATIVE, HALF, partial(_lora, mixed=True)),
-    _family("skipping", Backend.NATIVE, (torch.float32, torch.float64), _skipping),
-    _family("attention", Backend.NATIVE, DTYPES, _attention),
-]
-proof.FAMILIES.update({family.name: family for family in ON_GPU})
+ON_CPU = {
+    "elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
+    "bias": Family(Backend.NATIVE, (torch.float32, torch.float64), _cpu_bias),
+    "narrow Linear": Family(Backend.NATIVE, DTYPES, _before_linear),
+    "LoRA": Family(Backend.NATIVE, DTYPES, _lora),
+    "mixed LoRA": Family(Backend.NATIVE, HALF, partial(_lora, mixed=True)),
+    "skipping": Family(Backend.NATIVE, (torch.float32, torch.float64), _skipping),
+    "attention": Family(Backend.NATIVE, DTYPES, _attention),
+}
