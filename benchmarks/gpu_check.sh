@@ -7,6 +7,8 @@
 # Needs torch, Triton, pytest, pybind11, ninja, setuptools and nvcc. Whole models also use transformers and peft.
 #   PYTHON     the interpreter
 #   LIMIT      the seconds that one call may take
+#   ONLY       a regular expression for the steps to run
+#   BUILT      if set, the extension was built beforehand
 #   REHEARSE   if set, one small case of each step, and no build; for a stand-in that has no values
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -42,7 +44,7 @@ run() {
 
 # step NAME SECONDS COMMAND...: a step that might not end in time waits for the next call, unless it is this one's first.
 step() {
-  ! grep -q "^$1 " "$steps" || return 0
+  [[ $1 =~ ${ONLY:-.} ]] && ! grep -q "^$1 " "$steps" || return 0
   [ -z "${started:-}" ] || [ $((SECONDS + $2 + 10)) -le "$limit" ] || finish "Call again to go on with $1."
   started=1
   run "$@"
@@ -68,8 +70,7 @@ timing() {
 
 # Each call may find a bare machine. On a used one, these two have nothing to do.
 if [ -z "$rehearse" ]; then
-  arch=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())') || exit 2
-  TORCH_CUDA_ARCH_LIST=$arch run build 100 "$python" setup.py build_ext --inplace
+  [ -n "${BUILT:-}" ] || TORCH_CUDA_ARCH_LIST=native run build 100 "$python" setup.py build_ext --inplace
   ready='from fastdrop.backends import native; from fastdrop.runtime import loader; loader.load(); assert native.has_cuda()'
   run runtime 100 "$python" -c "$ready"
   [[ $outcome == *passed* ]] || { tail -40 "$log"; exit 2; }
