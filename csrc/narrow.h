@@ -4,8 +4,9 @@
 //   wide_out    = factor * keep * activation'(wide) * (low @ weight) + bias + added
 //   grad_weight = factor * low^T @ S
 //   grad_bias   = the sums of wide's columns
+//   copy        = wide, bit for bit
 //
-// wide, added and wide_out are [rows, columns], low and low_out [rows, rank], and the weights [rank, columns].
+// wide, added, wide_out and copy are [rows, columns], low and low_out [rows, rank], and the weights [rank, columns].
 // The decision for (i, j) is that of position i * columns + j in docs/mask.md.
 // Python has checked every pointer and size before they arrive here.
 #pragma once
@@ -15,10 +16,10 @@
 namespace fastdrop {
 
 // An operand that no result needs may be null, and so may bias and added. low_out and wide_out exclude each other,
-// grad_bias comes only with grad_weight, and added has wide_out's dtype and may be wide_out.
+// grad_bias comes only with grad_weight, copy only with low_out, and added has wide_out's dtype and may be wide_out.
 // The order of the fields is the one that launch.h asks for.
 struct NarrowJob {
-  enum Operand { wide, weight, low, bias, added, low_out, wide_out, grad_weight, grad_bias, kOperands };
+  enum Operand { wide, weight, low, bias, added, low_out, wide_out, grad_weight, grad_bias, copy, kOperands };
 
   KeySource key;
   void* addresses[kOperands];

@@ -10,7 +10,7 @@ import triton.language as tl
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, unpack_scale
 from fastdrop.kernels.mask import drop_both, drop_tile, read_key
-from fastdrop.kernels.tile import activate_output, dot, load_activated, store_dropped, zero_sums
+from fastdrop.kernels.tile import activate_input, activate_output, dot, store_dropped, zero_sums
 
 
 @kernel
@@ -21,6 +21,7 @@ def masked_input_kernel(
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
     key_ptr: tl.tensor,
     M: tl.tensor,
     C: tl.tensor,
@@ -61,7 +62,10 @@ def masked_input_kernel(
         first_m, first_c = (first_k, first_r) if TRANSPOSED else (first_r, first_k)
         offs_m, offs_c = first_m + tl.arange(0, BLOCK_M), first_c + tl.arange(0, BLOCK_C)
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
-        s = load_activated(s_ptr, saved_ptr, offs, inside, ACTIVATION, WIDE)
+        s = tl.load(s_ptr + offs, inside, 0)
+        if copy_ptr is not None:
+            tl.store(copy_ptr + offs, s, inside & (first_n == 0))
+        s = activate_input(s, saved_ptr, offs, inside, ACTIVATION, WIDE)
         if GROUPING is not None:
             s = drop_tile(s, mask, offs_m * C + first_c, 1, GROUPING)
         if sums_ptr is not None:

@@ -53,8 +53,12 @@ def masked_input(
     bias: Tensor | None = None,
     transposed: bool = False,
     sums: Tensor | None = None,
+    copy: Tensor | None = None,
 ) -> None:
-    """out = S @ B + bias, or if `transposed` S.T @ B, and then `sums` gets S's column sums. out is a dense matrix."""
+    """out = S @ B + bias, or if `transposed` S.T @ B, and then `sums` gets S's column sums. out is a dense matrix.
+
+    `copy` gets the bits of `s`. It has no say in the choice of tile, so it cannot change the order of a sum.
+    """
     C, (R, N) = s.shape[-1], out.shape
     M, K = s.numel() // C, b.shape[0]
     constants = {"TRANSPOSED": transposed, **gemm.constants(s, b, R * N)}
@@ -66,7 +70,7 @@ def masked_input(
         results = terms = [out, sums]
         if parts > 1 or gemm.steady:  # each part writes its own row, so the order of the sum is fixed
             terms = [None if r is None else empty(s, (parts, r.numel()), torch.float32) for r in results]
-        arguments = saved, b, bias, *terms, gemm.key, M, C, N, *b.stride(), *out.stride(), part_length
+        arguments = saved, b, bias, *terms, copy, gemm.key, M, C, N, *b.stride(), *out.stride(), part_length
         launch.launch(masked_input_kernel, tiles * parts, s, *arguments, **constants, **tile.constants())
         for result, slices in zip(results, terms, strict=True):
             if result is not None and slices is not None and slices is not result:
@@ -127,8 +131,10 @@ def masked_input_backward(
         masked_input(gemm, x, None, rows(grad), grad_weight.t(), transposed=True)
 
 
-def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
-    masked_input(Gemm(drop, key, out.dtype), x, None, weight.t(), rows(out), bias=bias)
+def dropout_layer(
+    drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor, copy: Operand = None
+) -> None:
+    masked_input(Gemm(drop, key, out.dtype), x, None, weight.t(), rows(out), bias=bias, copy=copy)
 
 
 def dropout_layer_backward(

@@ -85,9 +85,9 @@ def _up(branch: Branch, key: Tensor) -> Gemm:
     return Gemm(Drop(0.0), key, branch.wide, steady=True)
 
 
-def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor) -> None:
+def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor, copy: Operand = None) -> None:
     x, down, up, bias, added = operands
-    masked_input(_down(branch, key), x, None, down.t(), low)
+    masked_input(_down(branch, key), x, None, down.t(), low, copy=copy)
     masked_output(_up(branch, key), low, up.t(), out, None, bias=bias, residual=added)
 
 

@@ -14,8 +14,8 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def load_activated(
-    value_ptr: tl.tensor,
+def activate_input(
+    value: tl.tensor,
     saved_ptr: tl.tensor,
     offs: tl.tensor,
     inside: tl.tensor,
@@ -23,7 +23,6 @@ def load_activated(
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """A matmul's input. It is BACKWARD if there is a saved tensor; with no activation the two are one."""
-    value = tl.load(value_ptr + offs, inside, 0)
     if saved_ptr is not None:
         _, value = activate(tl.load(saved_ptr + offs, inside, 0).to(tl.float32), value.to(tl.float32), ACTIVATION)
     elif ACTIVATION is not None:

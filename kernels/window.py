@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fastdrop.kernels.launch import kernel, unpack_scale
 from fastdrop.kernels.mask import drop_tile, read_key
-from fastdrop.kernels.tile import activate_output, dot, load_activated, store_dropped, zero_sums
+from fastdrop.kernels.tile import activate_input, activate_output, dot, store_dropped, zero_sums
 
 
 @triton.jit
@@ -55,11 +55,10 @@ def _load_channels(
     """WIDTH channels from `first` of the pixels at offsets `rows`."""
     channels, step = first + tl.arange(0, WIDTH).to(rows.dtype), image[1][1]
     offs, inside = rows[:, None] + channels[None, :] * step, exists[:, None] & (channels < image[0][0])[None, :]
+    tile = tl.load(value_ptr + offs, inside, 0)
     if MASKED:
-        tile = load_activated(value_ptr, saved_ptr, offs, inside, ACTIVATION, dtype)
+        tile = activate_input(tile, saved_ptr, offs, inside, ACTIVATION, dtype)
         tile = drop_tile(tile, mask, rows + first * step, step, GROUPING)
-    else:
-        tile = tl.load(value_ptr + offs, inside, 0)
     return tile
 
 

@@ -152,7 +152,10 @@ class Pass {
 
   void reduce(Matrix<A> sums, int64_t column, int64_t first, TileWork tile) {
     const Matrix<A> packed{tile_.data, kTileColumns / kPack + kLanes<A>};
-    with(Operand::wide, first, [&](auto* wide) { TilesOf<decltype(wide)>::pack_left(packed, {wide, tile}); });
+    with(Operand::wide, first, [&](auto* wide) {
+      TilesOf<decltype(wide)>::pack_left(packed, {wide, tile});
+      if (auto* const copy = static_cast<decltype(wide)>(job_.addresses[Operand::copy])) copy_tile(copy + first, wide, tile);
+    });
     const int64_t step = job_.format == DType::float32 ? exact_step(job_.columns) : kDepthStep;
     matmul<Format>(sums, packed, weight_.from(0).from(column / kPack, 0), tile.rows, job_.rank, tile.columns, column > 0, step);
   }

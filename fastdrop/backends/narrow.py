@@ -28,6 +28,7 @@ class _Pass(NamedTuple):
     wide_out: Any = None
     grad_weight: Any = None
     grad_bias: Any = None
+    copy: Any = None
 
     def run(self, drop: Drop, key: Tensor, dtype: torch.dtype, factor: float = 1.0) -> None:
         """`dtype` is that of the products' operands."""
@@ -48,8 +49,10 @@ def _transposed(weight: Operand) -> Operand:
     return None if weight is None else weight.t()
 
 
-def dropout_layer(drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor) -> None:
-    _Pass(x, weight, bias=bias, low_out=out).run(drop, key, out.dtype)
+def dropout_layer(
+    drop: Drop, _: Linear, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, out: Tensor, copy: Operand = None
+) -> None:
+    _Pass(x, weight, bias=bias, low_out=out, copy=copy).run(drop, key, out.dtype)
 
 
 def dropout_layer_backward(
@@ -59,9 +62,9 @@ def dropout_layer_backward(
     _Pass(x, weight, contiguous(grad), wide_out=grad_x, grad_weight=grad_weight).run(drop, key, grad.dtype)
 
 
-def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor) -> None:
+def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor, copy: Operand = None) -> None:
     x, down, up, bias, added = operands
-    _Pass(x, down, low_out=low).run(branch.drop, key, branch.thin, branch.scale)
+    _Pass(x, down, low_out=low, copy=copy).run(branch.drop, key, branch.thin, branch.scale)
     _Pass(None, up.t(), low, bias, added, wide_out=out).run(_NO_DROP, key, branch.thin)
 
 

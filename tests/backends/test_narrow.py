@@ -2,6 +2,7 @@
 
 import random
 
+import copy_oracle
 import lora_oracle
 import pytest
 import torch
@@ -47,6 +48,14 @@ def test_each_gradient_with_a_cast_and_no_bias(activation, wanted, source, dtype
 def test_parts_above_and_beside_each_other(threads, shape, dtype):
     lora_oracle.check(lora_oracle.operands("cpu", dtype, None, 9, "residual up_bias", shape, shape[1] + 3))
     check("dropout_linear", operands("dropout_linear", "cpu", dtype, shape[1], 5, shape[:1]))
+
+
+@pytest.mark.parametrize("shape", [(3001, 70), (3, 40001), (450, 530)], ids=str)
+@pytest.mark.parametrize(("source", "dtype"), [(BF16, BF16), (F16, F32), (F32, BF16), (F64, F64)], ids=str)
+@pytest.mark.parametrize(("rank", "activation"), [(5, "relu"), (40, None)])
+def test_the_copy_has_the_inputs_bits(threads, shape, source, dtype, rank, activation):
+    copy_oracle.check_linear(narrow, "cpu", source, dtype, shape, rank, activation)
+    copy_oracle.check_lora(narrow, "cpu", source, dtype, shape, rank)
 
 
 @pytest.mark.parametrize("seed", range(12))

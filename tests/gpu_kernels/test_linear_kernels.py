@@ -2,13 +2,14 @@
 
 import itertools
 
+import copy_oracle
 import pytest
 import torch
 from oracle import check, operands
 
 import fastdrop
 from fastdrop import functional
-from fastdrop.kernels import launch, tuning
+from fastdrop.kernels import launch, linear, lora, tuning
 
 OPS = ["dropout_linear", "linear_dropout"]
 ops = pytest.mark.parametrize("op", OPS)
@@ -74,6 +75,25 @@ def test_one_gradient_of_a_narrow_layer(triton_target, each_tile, launches, want
         "dropout_linear", {k: t.detach().requires_grad_(k == wanted) for k, t in tensors.items()}, activation=activation
     )
     assert [name[:6] for name, _, _ in launches] == ["masked"] * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "shape", "outputs", "activation"),
+    [
+        (torch.float16, (133, 144), 16, None),
+        (torch.float16, (9, 2104), 8, "relu"),  # a split sum
+        (torch.float32, (70, 72), 200, "gelu"),  # several programs read each tile
+        (torch.float16, (37, 35), 5, None),
+    ],
+    ids=str,
+)
+def test_the_copy_has_the_inputs_bits(triton_target, each_tile, source, shape, outputs, activation):
+    copy_oracle.check_linear(linear, triton_target.device, source, torch.float16, shape, outputs, activation)
+
+
+@pytest.mark.parametrize("adapter", [torch.float16, torch.float32], ids=str)
+def test_loras_copy_has_the_inputs_bits(triton_target, each_tile, adapter):
+    copy_oracle.check_lora(lora, triton_target.device, torch.float16, adapter, (133, 144), 16)
 
 
 @ops

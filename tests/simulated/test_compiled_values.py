@@ -1,8 +1,11 @@
 """The 16-bit values of every Triton kernel as compiled. tests/stand_ins.py says how this folder runs."""
 
+import copy_oracle
 import pytest
 import torch
 from oracle import NORM, check, images, operands
+
+from fastdrop.kernels import linear, lora
 
 pytestmark = pytest.mark.torch_version
 slow = pytest.mark.slow
@@ -46,6 +49,12 @@ def test_gemm(simulator, case, dtype):
     widths = (80, 16) if op == "dropout_linear" else (16, 80)
     check(op, operands(op, "cpu", dtype, *widths, rows=(70,)), activation=activation)
     assert "elementwise_kernel" not in names(simulator)
+
+
+@slow
+def test_the_copy_has_the_inputs_bits(simulator):
+    copy_oracle.check_linear(linear, "cpu", torch.bfloat16, torch.bfloat16, (70, 336), 16, "relu")
+    copy_oracle.check_lora(lora, "cpu", torch.bfloat16, torch.float32, (70, 144), 16)
 
 
 @in_both_dtypes("dropout_conv", "conv_dropout")

@@ -1,4 +1,4 @@
-// The elementwise work on one tile of the wide matrices: reading S, and writing wide_out.
+// The elementwise work on one tile of the wide matrices: reading S, and writing wide_out and copy.
 #pragma once
 
 #include "../matrix/activated.h"
@@ -70,6 +70,11 @@ struct GeneralTiles {
 // For a format and the wide matrix's elements. pairs.h has a faster way for one such pair.
 template <class Format, class T>
 struct Tiles : GeneralTiles<Format, T> {};
+
+template <class T>
+FD_NOINLINE void copy_tile(T* to, const T* from, TileWork tile) {
+  for (int64_t i = 0; i < tile.rows; ++i) std::memcpy(to + i * tile.stride, from + i * tile.stride, tile.columns * sizeof(T));
+}
 
 template <class A, class T>
 FD_NOINLINE void multiply_by_slope(Matrix<A> product, const T* wide, TileWork tile) {
