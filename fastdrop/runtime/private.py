@@ -163,13 +163,6 @@ def is_plain_backward() -> bool:
     return not (is_seen or _is_in_transform() or forward_ad._current_level >= 0)
 
 
-def is_exporting() -> bool:
-    # In torch 2.11, Dynamo takes torch.compiler.is_exporting() for true in any compilation.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
-        return True
-    return not is_dynamo_compiling() and _is_included(_PRE_DISPATCH)
-
-
 def saved_tensor_hook_owner() -> str | None:
     """The module that defines the pack hook in force, if one is."""
     pair = _top_hooks(False)
@@ -195,6 +188,11 @@ def constant(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant  # in torch 2.11, Dynamo takes torch.compiler.is_exporting() for true in any compilation
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or _is_included(_PRE_DISPATCH)
 
 
 def surely(condition: Any) -> bool:
