@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 FAMILIES = ON_GPU | {f"CPU {name}": family for name, family in ON_CPU.items()}
 
 
+@pytest.mark.slow
 def test_right_kernels_stay_well_inside_the_tolerance(each_build, monkeypatch):
     excess = verifying.excess
     monkeypatch.setattr(verifying, "excess", lambda *arguments: 2 * excess(*arguments))
@@ -26,17 +27,19 @@ def test_right_kernels_stay_well_inside_the_tolerance(each_build, monkeypatch):
 @pytest.mark.parametrize("place", [0.3, 0.6, 0.999])
 def test_one_wrong_bit_shows_in_each_pass(family, place, monkeypatch):
     """The CPU's kernels stand for the family's, in its coarsest dtype. The reference drops one element too many."""
-    keep, dtype = reference.keep, max(family.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    dtype = max(family.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
     call, *_ = family.calls(partial(verifying.operand, generator=torch.Generator().manual_seed(0), dtype=dtype))
+    maker = "_keep_weights" if "query" in call.keywords else "keep"
+    keep = getattr(reference, maker)
 
-    def one_bit_off(drop, key, shape):
-        mask = keep(drop, key, shape).clone()
+    def one_bit_off(*arguments):
+        mask = keep(*arguments).clone()
         kept = (mask.tril() if call.keywords.get("is_causal") else mask).nonzero()
         mask[tuple(kept[int(place * len(kept))])] = False
         return mask
 
-    monkeypatch.setattr(reference, "keep", one_bit_off)
-    with pytest.raises(AssertionError, match="is wrong in the output, the gradient of (x|query)") as caught:
+    monkeypatch.setattr(reference, maker, one_bit_off)
+    with pytest.raises(AssertionError, match=r"is wrong in the output, the gradient of (x|query)") as caught:
         verifying.verify(lambda new: [call], Backend.NATIVE, CPU, dtype)
     for name in ("weight", "down"):
         if name in call.keywords and call.keywords[name].requires_grad and "residual" not in call.keywords:

@@ -62,8 +62,9 @@ def test_self_check_fails_on_a_wrong_kernel(no_gpu, capsys, monkeypatch, owner, 
         right(*(value._replace(p=value.p + 0.01) if isinstance(value, Drop) else value for value in arguments))
 
     monkeypatch.setattr(owner, kernel, wrong)
+    monkeypatch.setattr(selfcheck, "ON_CPU", {name: selfcheck.ON_CPU[name] for name in failing})
     assert selfcheck.main() == 1
-    assert set(re.findall(r"FAILED in the (.*) kernels: AssertionError", capsys.readouterr().out)) >= failing
+    assert set(re.findall(r"FAILED in the (.*) kernels: AssertionError", capsys.readouterr().out)) == failing
 
 
 @pytest.fixture
