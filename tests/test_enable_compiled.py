@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdrop
 from fastdrop import functional
-from fastdrop.ops.aten import COMPILED_FROM
+from fastdrop.ops.fusable import CPU_KERNEL_FROM
 
 pytestmark = [pytest.mark.torch_version, pytest.mark.usefixtures("disabled_afterwards")]
 
@@ -30,20 +30,19 @@ def _compiled_ops(function, *inputs):
 
 
 def test_compiled_graphs_follow_enable_and_disable(device, fresh_compiler):
-    x = torch.randn(COMPILED_FROM, device=device)
+    x = torch.randn(CPU_KERNEL_FROM, device=device)
     compiled = torch.compile(lambda x: F.dropout(x), backend="aot_eager", fullgraph=True)
     stock = seeded(compiled, x)
     fastdrop.enable()
-    assert_same(seeded(compiled, x), seeded(functional.dropout, x) if device == "cpu" else stock)
+    assert_same(seeded(compiled, x), seeded(functional.dropout, x))
     fastdrop.disable()
     assert_same(seeded(compiled, x), stock)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_compiler_keeps_what_it_does_better(device, mode, fresh_compiler):
+def test_the_compiler_keeps_what_drops_nothing(device, mode, fresh_compiler):
     def function(x):
-        attended = F.scaled_dot_product_attention(x, x, x)
-        return F.dropout(x[0, 0, 0]) + F.dropout2d(x) + F.dropout(attended, training=False)
+        return F.dropout(F.scaled_dot_product_attention(x, x, x), training=False) + F.dropout2d(x, 0.0)
 
     with mode():
         x = torch.randn(1, 2, 64, 64, device=device)
@@ -53,18 +52,26 @@ def test_the_compiler_keeps_what_it_does_better(device, mode, fresh_compiler):
 
 
 def test_sizes_that_depend_on_data_still_compile(fresh_compiler):
-    x = torch.randn(COMPILED_FROM, 2)
+    x = torch.randn(CPU_KERNEL_FROM, 2)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_left_to_torch(lambda: torch.compile(lambda: F.dropout(x[x > 0]), backend="aot_eager", fullgraph=True)())
 
 
-def _assert_masks_agree(backend, budget, dynamic):
+@pytest.mark.parametrize(
+    ("backend", "budget"),
+    [
+        *[("aot_eager", budget) for budget in (0.0, 0.5, 1.0)],
+        pytest.param("inductor", 0.0, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_backward_uses_forwards_masks(backend, budget, fresh_compiler):
     def function(x, weight):  # linear in x, so that x . gradient is the sum of the output
         hidden = F.dropout(x * weight) - F.dropout(x * weight, inplace=True)
         hidden = F.dropout1d(checkpoint(lambda x: F.dropout(x) * weight, hidden, use_reentrant=False))
         return hidden, F.scaled_dot_product_attention(weight, weight, x, dropout_p=0.5)
 
     fastdrop.enable()
+    dynamic = budget == 1
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     with torch._functorch.config.patch(activation_memory_budget=budget), torch._dynamo.config.patch(recompile_limit=1):
         for rows in (70, 90)[: 1 + dynamic]:
@@ -73,16 +80,6 @@ def _assert_masks_agree(backend, budget, dynamic):
             grad, _ = torch.autograd.grad(hidden.sum() + attended.sum(), (x, weight))
             torch.testing.assert_close((grad * x - hidden).sum(1), attended.sum(1), rtol=1e-4, atol=1e-3)
             assert 0.08 < (hidden != 0).float().mean() < 0.17
-
-
-@pytest.mark.parametrize("budget", [0.0, 0.5, 1.0])
-def test_compiled_backward_uses_forwards_masks(budget, fresh_compiler):
-    _assert_masks_agree("aot_eager", budget, dynamic=budget == 1)
-
-
-@pytest.mark.slow
-def test_inductor_replays_the_key_when_it_recomputes_everything(fresh_compiler):
-    _assert_masks_agree("inductor", 0.0, dynamic=False)
 
 
 def test_compiled_attention_is_ours(device, fresh_compiler):
@@ -102,7 +99,7 @@ def test_dynamo_leaves_the_kernels_alone_after_a_graph_break(device, fresh_compi
 
 @pytest.mark.slow
 def test_graphs_on_disk_are_kept_apart(fresh_compiler):
-    x, tag, found = torch.randn(COMPILED_FROM), torch.compiler.config.cache_key_tag, []
+    x, tag, found = torch.randn(CPU_KERNEL_FROM), torch.compiler.config.cache_key_tag, []
 
     def is_ours():
         before = counters["aot_autograd"]["autograd_cache_hit"]

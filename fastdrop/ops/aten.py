@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import rule
-from fastdrop.ops import attention, dropout
+from fastdrop.ops import attention, dropout, fusable
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Backend, Drop
+from fastdrop.runtime.drop import DTYPES, Backend, Dims, Drop
 from fastdrop.runtime.op import Operand, needs_of
 from fastdrop.runtime.overrides import Override
 from fastdrop.runtime.plans import Plan, run
-
-COMPILED_FROM = 1024  # elements; with fewer, calling an op costs a compiled CPU graph more than its own slow draws
 
 
 def _decline(*_tensors: Operand) -> None:
@@ -26,35 +24,28 @@ def _is_ordinary(x: Tensor, *others: Operand) -> bool:
     return x.dtype in DTYPES and all(t is None or (private.is_plain(t) and t.numel() > 0) for t in (x, *others))
 
 
-def _may_draw_again(x: Tensor) -> bool:
-    """Whether the compiler may run a random op again in backward, and so change its mask."""
-    return private.is_stand_in(x) and torch.is_grad_enabled() and private.memory_budget() < 1
-
-
 def _with_one_key(plan: Plan, x: Tensor) -> Plan:
     """Dynamo has finished by now, so this can neither break the graph nor add a checkpoint, as `new_key` would."""
-
-    def keyed(key: Operand, x: Tensor, *others: Operand) -> Tensor:
-        # Inductor would put a seed of its own in place of randint, without the mark.
-        key = torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=x.device), torch.iinfo(torch.int64).max)
-        private.mark_last_op_recomputed()  # the compiler restores the generator for a random op with this mark
-        return plan(key, x, *others)
-
-    return keyed if _may_draw_again(x) else plan
+    if not private.is_stand_in(x):
+        return plan
+    return lambda key, x, *others: plan(fusable.draw_key(x.device), x, *others)
 
 
-def _compiler_does_better(x: Tensor, by_channel: bool) -> bool:
-    """It fuses its own dropout with the ops around it, where ours is a launch and a pass over memory."""
-    if not private.is_stand_in(x) or _may_draw_again(x):
-        return False
-    return by_channel or x.is_cuda or private.is_known(x.numel() < COMPILED_FROM)
+def _plan_fusable(p: float, inplace: bool, dims: Dims) -> Plan:
+    def plan(key: Operand, x: Tensor, residual: Operand) -> Tensor:
+        out = fusable.dropout(x, fusable.draw_key(x.device), p, dims, x.dim_order())
+        return x.copy_(out) if inplace else out
+
+    return plan
 
 
 def _plan_dropout(key: Operand, x: Tensor, residual: Operand, p: float, inplace: bool, by_channel: bool) -> Plan:
     dims = tuple(range(2, x.dim())) if by_channel else ()
-    if not _is_ordinary(x) or (by_channel and x.dim() < 2) or _compiler_does_better(x, by_channel):
+    if by_channel and x.dim() < 2:
         return _decline
-    if rule.backend_for(Drop(p, None, dims), key, x) is Backend.STOCK:
+    if fusable.pays(x, dims):
+        return _plan_fusable(p, inplace, dims)
+    if not _is_ordinary(x) or rule.backend_for(Drop(p, None, dims), key, x) is Backend.STOCK:
         return _decline
     return _with_one_key(dropout.plan(key, x, residual, inplace, p, True, None, dims), x)
 

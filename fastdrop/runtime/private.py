@@ -1,10 +1,14 @@
 """Every private name of torch's that fastdrop uses."""
 
 import sys
-from collections.abc import Callable
-from functools import partial, reduce
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, reduce
+from itertools import islice
 from operator import or_
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch._functorch.config
@@ -306,11 +310,6 @@ def is_known(condition: bool) -> bool:
     return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
-def mark_last_op_recomputed() -> None:
-    if mode := torch.fx.experimental.proxy_tensor.get_proxy_mode():
-        next(iter(reversed(mode.tracer.graph.nodes))).meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-
-
 def retag_compiled_graphs(tag: str | None) -> None:
     """Drops the graphs in memory, and adds the tag to the keys of those on disk. Setting it would reach one thread."""
     _CACHE_TAG.env_value_force = _UNFORCED
@@ -318,3 +317,57 @@ def retag_compiled_graphs(tag: str | None) -> None:
         _CACHE_TAG.env_value_force = torch.compiler.config.cache_key_tag + tag
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+# Dropout that Inductor fuses.
+
+
+def is_traced_for_inductor(tensor: Tensor) -> bool:
+    """Whether AOTAutograd is tracing with this in place of a plain tensor, and Inductor will compile the graph."""
+    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
+    is_fake = type(tensor) in (torch._subclasses.FakeTensor, FunctionalTensor)
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    is_compiling = isinstance(getattr(state, "fake_mode", None), torch._subclasses.FakeTensorMode)
+    return is_compiling and is_fake and is_strided and not is_exporting()
+
+
+def example_of(size: Any) -> int | None:
+    """A size's value in the call that is being compiled, with no guard on it. None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def marked(policy: CheckpointPolicy) -> Iterator[None]:
+    """Tells the partitioner whether to save or recompute the ops traced inside, whatever a checkpoint around says."""
+    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    nodes = mode.tracer.graph.nodes if mode else ()
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta["recompute"] = policy
+        node.meta.pop("ac_graph_id", None)  # with it, a later checkpoint that reads the result would change the mark
+
+
+@cache
+def lower_as_seeds(op: Any) -> None:
+    """Has Inductor draw the int64 of every call of `op(like)` in a graph with one launch, as it does its own seeds."""
+    try:
+        from torch._inductor import config
+        from torch._inductor.lowering import fallback_handler, inductor_seeds, register_lowering, slice_
+        from torch._inductor.virtualized import V
+    except ImportError as error:
+        warnings.warn(f"with this torch, each compiled dropout takes a launch to draw its key: {error}", stacklevel=2)
+        return
+    pools: WeakKeyDictionary[Any, dict[torch.device, Any]] = WeakKeyDictionary()
+
+    def lower(like: Any) -> Any:
+        if config.fallback_random:
+            return fallback_handler(op, add_to_fallback_set=False)(like)
+        node, device, by_device = V.graph.current_node, like.get_device(), pools.setdefault(V.graph, {})
+        calls = node.graph.find_nodes(op="call_function", target=op)
+        if device not in by_device:
+            by_device[device] = inductor_seeds(2 * len(calls), device)
+        start = 2 * calls.index(node)  # backward expects what was saved to be aligned to 16 bytes
+        return slice_(by_device[device], 0, start, start + 1)
+
+    register_lowering(op, type_promotion_kind=None)(lower)

@@ -1,0 +1,40 @@
+"""Draws a mask at one bit for each decision, in a launch that Inductor makes itself.
+
+Eight Philox blocks fill eight bytes: a position's byte is `position // 64 * 8 + position % 8`, and its bit is
+`position // 8 % 8`. Neighbours so lie in neighbouring bytes, which a kernel that unpacks them loads as one vector.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from fastdrop.kernels.mask import BLOCKS, drop_tile
+
+BLOCK = 1024  # bytes
+
+
+@triton.jit
+def bits_kernel(bits_ptr: tl.tensor, key_ptr: tl.tensor, threshold: tl.tensor, BLOCK: tl.constexpr) -> None:
+    groups = tl.program_id(0).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+    mask = (tl.load(key_ptr), tl.cast(threshold, tl.int64), ())
+    bits = tl.zeros((BLOCK // 8, 8), tl.int16)
+    for bit in tl.static_range(8):
+        bits |= drop_tile(tl.full(bits.shape, 1 << bit, tl.int16), mask, groups * 64 + bit * 8, 1, BLOCKS)
+    tl.store(bits_ptr + groups[:, None] * 8 + tl.arange(0, 8)[None, :], bits.to(tl.uint8))
+
+
+@triton_op("fastdrop::draw_bits", mutates_args=())
+def draw_bits(key: Tensor, count: int, threshold: int) -> Tensor:
+    """At least `count` decisions. Whole blocks need no bounds, and a spare one serves a count that may be zero."""
+    grid = count // (8 * BLOCK) + 1
+    bits = key.new_empty(grid * BLOCK, dtype=torch.uint8)
+    wrap_triton(bits_kernel)[(grid,)](bits, key, threshold, BLOCK=BLOCK)
+    return bits
+
+
+def unpack(bits: Tensor, count: int) -> Tensor:
+    """The first `count` decisions."""
+    shifts = torch.arange(8, dtype=torch.int32, device=bits.device)
+    return ((bits.view(-1, 1, 8).int() >> shifts[:, None]) & 1 != 0).flatten().narrow(0, 0, count)

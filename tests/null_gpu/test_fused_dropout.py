@@ -1,0 +1,71 @@
+"""The code that Inductor writes for a GPU's dropout under `enable`, and what it costs."""
+
+import importlib
+import re
+
+import dropout_programs as programs
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+import fastdrop
+from benchmarks import compiled
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler", "disabled_afterwards")]
+
+
+def _code(program, dynamic=False):
+    """Of forward and of backward."""
+    x = torch.empty(6, 256, 328, device="cuda", requires_grad=True)
+    function = torch.compile(program, fullgraph=True, dynamic=dynamic)
+    return run_and_get_code(lambda: function(x).sum().backward())[1]
+
+
+def _assert_masks_are_ours(forward, backward):
+    assert "bits_kernel" in forward and not re.search(r"tl\.rand|rand4x|bernoulli", forward + backward)
+    # Backward may draw a key only from forward's state of the generator.
+    draws = re.findall(r"^ .*(?:draw_key\.default|randint\.low_out).*", re.sub(r"#.*", "", backward), re.MULTILINE)
+    assert all("with_rng_state" in line for line in draws)
+
+
+@pytest.mark.torch_version
+def test_a_checkpoint_of_a_transposed_dropout():
+    fastdrop.enable()
+    _assert_masks_are_ours(*_code(programs.checkpointed))
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize(("budget", "dynamic"), [(0.0, False), (0.01, False), (1.0, True)])
+def test_no_mask_is_left_to_inductor(budget, dynamic):
+    fastdrop.enable()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        _assert_masks_are_ours(*_code(programs.all_kinds, dynamic))
+
+
+def test_a_size_that_depends_on_data():
+    fastdrop.enable()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        _assert_masks_are_ours(*_code(programs.selected))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_other_backends_run_our_kernel(backend):
+    fastdrop.enable()
+    x, function = torch.empty(6, 256, 328, device="cuda"), torch.compile(programs.in_place, backend=backend)
+    function(x)
+    assert not [name for name in importlib.import_module("nullgpu").launches(lambda: function(x)) if "dropout" in name]
+
+
+exhaustive = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("nanoGPT", "UNet")]
+
+
+@pytest.mark.parametrize("name", ["SwiGLU", *exhaustive])
+def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
+    fastdrop.enable()
+    peak, launches = {}, {}
+    for label in compiled.DROPOUTS:
+        variant = compiled.variant(name, label, "cuda")
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            peak[label] = compiled.held_bytes(variant, "cuda")
+            launches[label] = len(importlib.import_module("nullgpu").launches(variant.step))
+    assert peak["enable"] <= 1.03 * peak[compiled.BASELINE] and launches["enable"] <= 1.1 * launches["stock"]
