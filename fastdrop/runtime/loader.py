@@ -1,15 +1,18 @@
 """Builds the C++ runtime for the installed torch, caches it, and loads it. Without it, Python runs the plans."""
 
 import hashlib
+import importlib.machinery
 import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +24,15 @@ SOURCES = Path(__file__).with_name("csrc")
 NAME = "fastdrop_runtime"
 PATIENCE = 300  # seconds, for a build and for the wait on another process's
 
-# In a process of its own, where it can be given up, and where a binary that crashes on loading does no harm.
-_BUILD = """
-import os, sys, ninja
-from torch.utils.cpp_extension import load
-os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
-name, source, folder, *flags = sys.argv[1:]
-options = ["-O2", "-fvisibility=hidden", *flags]
-load(name, [source], options, extra_ldflags=flags, build_directory=folder, with_cuda=False)
+# A new binary is first loaded in a process of its own, where a crash does no harm.
+_TRIAL = """
+import sys
+name, file, *sys.path = sys.argv[1:]
+import importlib.machinery, importlib.util, torch
+loader = importlib.machinery.ExtensionFileLoader(name, file)
+loader.exec_module(importlib.util.module_from_spec(importlib.util.spec_from_loader(name, loader)))
 """
+_locks: dict[int, threading.Lock] = {}  # by process id, as a fork may copy one that another thread holds
 
 
 class Unavailable(Exception):
@@ -42,7 +45,8 @@ def _flags() -> list[str]:
 
 def binary() -> Path:
     """Its name holds all that it depends on, so that an upgrade never meets an old one."""
-    facts = torch.__version__, torch.version.git_version, torch.version.cuda, sysconfig.get_config_var("EXT_SUFFIX")
+    python = importlib.machinery.EXTENSION_SUFFIXES[0]  # sysconfig gives None while another thread first reads it
+    facts = torch.__version__, torch.version.git_version, torch.version.cuda, python
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.*"))]
     digest = hashlib.sha256(repr((facts, sources, Path(__file__).read_bytes(), _flags())).encode()).hexdigest()[:20]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -54,30 +58,44 @@ def _sealed(code: bytes) -> bytes:
     return code + hashlib.sha256(code).digest()
 
 
+def _compile(compiler: list[str], output: Path) -> None:
+    """One call of the compiler. torch.utils.cpp_extension needs ninja, and breaks on a space in torch's path."""
+    root = Path(torch.__file__).parent
+    includes = root / "include", root / "include/torch/csrc/api/include", sysconfig.get_path("include", "posix_prefix")
+    options = ["-std=c++2a"]  # C++20, under the name that GCC 9 knows too
+    options += ["-O2", "-fPIC", "-fvisibility=hidden", f"-DTORCH_EXTENSION_NAME={NAME}"]
+    options += [f"-isystem{folder}" for folder in includes]
+    linking = ["-shared", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
+    linking += ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")
+    run = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, check=True)
+    run([*compiler, *options, *_flags(), SOURCES / "module.cpp", "-o", output, *linking])
+    # Through PYTHONPATH, `python -m fastdrop` would enable the trial too, which would then wait for this build.
+    run([sys.executable, "-c", _TRIAL, NAME, output, *sys.path], env=os.environ | {"PYTHONPATH": ""})
+
+
 def _build(target: Path) -> None:
     from filelock import FileLock
 
-    compiler = (shlex.split(os.environ.get("CXX", "")) or ["c++"])[0]
-    if not shutil.which(compiler):
-        raise Unavailable(f"there is no C++ compiler named {compiler}")
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(compiler[0]):
+        raise Unavailable(f"there is no C++ compiler named {compiler[0]}")
     target.parent.mkdir(parents=True, exist_ok=True)
     log = target.with_suffix(".log")
     with FileLock(target.with_suffix(".lock"), timeout=PATIENCE):  # the system frees it when its holder dies
         if not target.exists() and not log.exists():
             print("fastdrop: building its C++ runtime for this version of torch; this happens once", file=sys.stderr)
-            for stale in target.parent.glob(f"{target.stem}.build-*"):
-                shutil.rmtree(stale, ignore_errors=True)
-            folder = target.with_suffix(f".build-{os.urandom(4).hex()}")
-            folder.mkdir()
-            command = [sys.executable, "-c", _BUILD, NAME, str(SOURCES / "module.cpp"), str(folder), *_flags()]
-            done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE)
-            if done.returncode == 0:
-                built = folder / f"{NAME}.so"
+            built = target.with_suffix(f".build-{os.urandom(4).hex()}")  # a killed builder's compiler may live on
+            try:
+                _compile(compiler, built)
                 built.write_bytes(_sealed(built.read_bytes()))
                 built.replace(target)
-            elif done.returncode > 0:  # so that each later start does not fail as slowly
-                log.write_bytes(done.stdout + done.stderr)
-            shutil.rmtree(folder, ignore_errors=True)
+            except subprocess.CalledProcessError as error:
+                # The log keeps later starts from failing as slowly. A build that was killed may succeed next time.
+                if -error.returncode not in (signal.SIGKILL, signal.SIGTERM):
+                    log.write_bytes(error.stdout + error.stderr + os.fsencode(f"{error}\n"))
+            finally:
+                for leftover in target.parent.glob(f"{target.stem}.build-*"):
+                    leftover.unlink(missing_ok=True)
     if not target.exists():
         raise Unavailable(f"its build failed; see {log}" if log.exists() else "its build was killed")
 
@@ -107,14 +125,19 @@ def load(again: bool = False) -> Any:
 
 
 @cache
-def runtime() -> Any:
-    """The runtime's module, or None after one warning."""
+def _load_or_warn() -> Any:
     try:
         module = load()
     except Unavailable as reason:
         if not extension.MISSING and os.environ.get("FASTDROP_RUNTIME") != "0":
             advice = "Results are the same, and small calls are slower. `python -m fastdrop` tries again"
-            warnings.warn(f"fastdrop runs without its C++ runtime: {reason}. {advice}.", stacklevel=2)
+            warnings.warn(f"fastdrop runs without its C++ runtime: {reason}. {advice}.", stacklevel=3)
         return None
     plans.signature = module.signature
     return module
+
+
+def runtime() -> Any:
+    """The runtime's module, or None after one warning."""
+    with _locks.setdefault(os.getpid(), threading.Lock()):  # `cache` alone lets each thread make the first call
+        return _load_or_warn()

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -37,10 +38,29 @@ def in_children(count, work):
     assert all(os.waitpid(child, 0)[1] == 0 for child in children)
 """
 COMPILER = """#!/bin/sh
-case "$*" in *" -o "*) ;; *) exec c++ "$@" ;; esac
-case "$*" in *" -c "*) echo >>{folder}/builds; sleep "${{PAUSE:-0}}"; [ -z "$BROKEN" ] || exit 1 ;; esac
+echo >>{folder}/builds; sleep "${{PAUSE:-0}}"; [ -z "$BROKEN" ] || exit 1
 while [ "$1" != -o ]; do shift; done
-cp {binary} "$2"
+cp {binary} "$2"; [ -z "$CUT_SHORT" ] || head -c 9000 {binary} >"$2"
+"""
+TINY_RUNTIME = """
+#include <Python.h>
+#include <c10/macros/Export.h>
+static PyMethodDef methods[] = {{"connect", [](PyObject*, PyObject*) { return Py_NewRef(Py_None); }, METH_O}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_fastdrop_runtime() { return PyModule_Create(&definition); }
+"""
+IN_THREADS = """
+import threading, warnings
+from concurrent.futures import ThreadPoolExecutor
+from fastdrop.runtime import loader
+
+warnings.simplefilter("always")
+barrier = threading.Barrier(4)
+def first_call(_):
+    barrier.wait()
+    return loader.binary().name, loader.runtime()
+for name, module in set(ThreadPoolExecutor(4).map(first_call, range(4))):
+    print(name, module is not None)
 """
 slow = pytest.mark.slow
 
@@ -97,6 +117,50 @@ def test_eight_processes_build_once(machine, bits):
 
 
 @slow
+@pytest.mark.parametrize("broken", ["", "1"])
+def test_four_threads_build_once_or_warn_once(machine, broken):
+    lines, errors = machine.run(IN_THREADS, BROKEN=broken)
+    assert lines == [f"{loader.binary().name} {not broken}"]
+    assert machine.builds() == 1 and errors.count("without its C++ runtime") == bool(broken)
+
+
+@slow
+def test_a_build_under_the_launcher_does_not_wait_for_itself(machine, bits):
+    launch = f"os.execv(sys.executable, [sys.executable, '-m', 'fastdrop', '-c', {TRAIN + 'train()'!r}])"
+    assert machine.run(launch)[0] == [f"C++ {bits}"] and machine.builds() == 1
+
+
+@slow
+@pytest.mark.torch_version
+def test_a_real_compiler_builds_in_odd_paths_without_ninja(tmp_path):
+    folder = tmp_path / "it's a $folder, too"
+    (folder / "csrc").mkdir(parents=True)
+    (folder / "csrc/module.cpp").write_text(TINY_RUNTIME)
+    (folder / "ninja.py").write_text("raise ImportError")
+    for package in ("torch", "fastdrop"):
+        (folder / package).symlink_to(Path(sys.modules[package].__file__).parent)
+    code = """
+import os, pathlib, torch
+from fastdrop.runtime import loader
+loader.SOURCES = loader.SOURCES.parents[2] / "csrc"
+os.chdir("/")
+print(pathlib.Path(torch.__file__).parents[1], pathlib.Path(loader.load().__file__).parent, sep="\\n")
+"""
+    variables = {"PYTHONPATH": folder.name, "FASTDROP_CACHE": str(folder)}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [str(folder)] * 2, done.stderr
+
+
+@slow
+def test_a_binary_that_crashes_on_loading_is_a_failed_build(machine, bits):
+    lines, errors = machine.run(CUT_SHORT="1")
+    assert lines == [f"Python {bits}"] and "its build failed" in errors
+    (log,) = (path for path in machine.cache.iterdir() if path.suffix != ".lock")
+    assert log.suffix == ".log" and "died with" in log.read_text()
+
+
+@slow
 def test_a_killed_builder_leaves_nothing_to_wait_on(machine, bits):
     builder = machine.start("train()", PAUSE="60")
     while not machine.builds() and builder.poll() is None:
@@ -139,6 +203,13 @@ expected = list(map(drop, sizes))
 in_children(1, lambda: print(list(map(drop, sizes)) == expected, flush=True))
 """
     assert machine.run(code, OMP_NUM_THREADS="2") == (["True"], "")
+
+
+def test_the_name_does_not_depend_on_sysconfig(monkeypatch):
+    """While one thread first fills in sysconfig's variables, others read None."""
+    name = loader.binary()
+    monkeypatch.setattr(sysconfig, "get_config_var", lambda _: None)
+    assert loader.binary() == name
 
 
 def test_an_upgrade_never_meets_the_old_binary(tmp_path, monkeypatch):
