@@ -1,5 +1,6 @@
 """Trains a few steps with an installed fastdrop. The argument says which kernels it must have: cuda, cpu or none."""
 
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -31,4 +32,6 @@ with warnings.catch_warnings(record=True) as caught:
 assert (loader.runtime() is None) == (built == "none")
 assert losses[-1] < losses[0] / 5
 assert sum("fastdrop" in str(warning.message) for warning in caught) == (built == "none")
+is_enabled = "import sys, torch; sys.exit(not sys.modules['fastdrop'].is_enabled())"
+subprocess.run([sys.executable, "-W", "ignore", "-m", "fastdrop", "-c", is_enabled], check=True)
 print(f"torch {torch.__version__}, kernels: {built}, loss {losses[0].item():.2f} to {losses[-1].item():.2f}")

@@ -1,5 +1,11 @@
 """Dropout for PyTorch that makes its mask inside the kernel and never stores it."""
 
+from fastdrop import startup
+
+# Before torch loads: that takes seconds, and under OMP_PROC_BIND it pins the process to one core, even across an exec.
+if startup.is_being_launched():
+    startup.exec_python()
+
 from fastdrop import functional
 from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
