@@ -19,11 +19,11 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
 from fastdrop.backends import native
-from fastdrop.backends.branch import Branch
-from fastdrop.backends.library import NARROW, Conv, Linear
 from fastdrop.kernels import bias, conv, elementwise, gather, launch, linear, lora, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
+from fastdrop.runtime.library import NARROW, Conv, Linear
+from fastdrop.runtime.operands import Branch
 
 Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]

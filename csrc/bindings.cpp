@@ -80,13 +80,20 @@ Words words_of(const AnyJob& job) {
   return words;
 }
 
-Launch on_gpu(Words words, int pointers, std::vector<int> parameters, int device, uintptr_t function,
+// In each job, the scale follows the threshold.
+RateWords rate_at(size_t offset) { return {int(offset / 8), int(offset / 8 + 1)}; }
+RateWords rate_of(const Job&) { return rate_at(offsetof(Job, settings.threshold)); }
+RateWords rate_of(const NarrowJob&) { return rate_at(offsetof(NarrowJob, threshold)); }
+RateWords rate_of(const AttentionLaunch&) { return rate_at(offsetof(AttentionLaunch, planned.threshold)); }
+RateWords rate_of(const SkipJob&) { return {}; }
+
+Launch on_gpu(Words words, int pointers, RateWords rate, std::vector<int> parameters, int device, uintptr_t function,
               std::array<unsigned, 3> blocks_threads_shared) {
   if (words.size() > kMostWords || parameters.size() > kMostWords || pointers > kMostPointers) {
     throw std::invalid_argument("too many arguments for a launch");
   }
   const auto [blocks, threads, shared] = blocks_threads_shared;
-  return {std::move(words), pointers, nullptr, device, function, blocks, threads, shared, std::move(parameters)};
+  return {std::move(words), pointers, rate, nullptr, device, function, blocks, threads, shared, std::move(parameters)};
 }
 
 struct Build {
@@ -111,19 +118,20 @@ std::vector<Build> builds() {
   return found;
 }
 
-// launch(key, key_address, where, *addresses). Without the runtime each kernel of a step comes through here, and
+// launch(key_address, p, where, *addresses). Without the runtime each kernel of a step comes through here, and
 // pybind11's own call would take longer than the launch.
 PyObject* run(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   const auto* launch = static_cast<const Launch*>(PyCapsule_GetPointer(capsule, nullptr));
   if (count != 3 + launch->pointers) return PyErr_Format(PyExc_TypeError, "this launch takes %d addresses", launch->pointers);
-  int64_t values[3 + kMostPointers];
   const void* pointers[kMostPointers];
-  for (int i = 0; i < count; ++i) values[i] = PyLong_AsLongLong(arguments[i]);
-  for (int i = 3; i < count; ++i) pointers[i - 3] = reinterpret_cast<void*>(values[i]);
+  const void* key_address = PyLong_AsVoidPtr(arguments[0]);
+  const double p = PyFloat_AsDouble(arguments[1]);
+  const uintptr_t where = PyLong_AsLongLong(arguments[2]);
+  for (int i = 3; i < count; ++i) pointers[i - 3] = PyLong_AsVoidPtr(arguments[i]);
   if (PyErr_Occurred()) return nullptr;
   try {
     py::gil_scoped_release unlocked;
-    kLauncher.run(launch, pointers, values[0], reinterpret_cast<void*>(values[1]), values[2]);
+    kLauncher.run(launch, pointers, -1, key_address, p, where);
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "fastdrop's kernel did not run: %s", error.what());
   }
@@ -139,22 +147,21 @@ py::object callable(Launch launch) {
 
 template <class AnyJob>
 py::cpp_function launch_maker(int pointers, HostKernel kernel) {
-  return py::cpp_function([=](const AnyJob& job) { return callable({words_of(job), pointers, kernel}); });
+  return py::cpp_function([=](const AnyJob& job) { return callable({words_of(job), pointers, rate_of(job), kernel}); });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.attr("launcher") = reinterpret_cast<uintptr_t>(&kLauncher);
-  module.def("is_capturing", kLauncher.is_capturing);
   module.def("key_at", kLauncher.key_at);
 
   py::class_<Module>(module, "Module", py::module_local())
       .def(py::init([](const std::string& image, int device) { return Module(image.data(), device); }))
       .def("function", &Module::function);
-  module.def("gpu_launch", [](Words words, int pointers, std::vector<int> parameters, int device, uintptr_t function,
-                              std::array<unsigned, 3> sizes) {
-    return callable(on_gpu(std::move(words), pointers, std::move(parameters), device, function, sizes));
+  module.def("gpu_launch", [](Words words, int pointers, std::array<int, 2> rate, std::vector<int> parameters, int device,
+                              uintptr_t function, std::array<unsigned, 3> sizes) {
+    return callable(on_gpu(std::move(words), pointers, {rate[0], rate[1]}, std::move(parameters), device, function, sizes));
   });
 
   py::class_<Job>(module, "Job", py::module_local()).def(py::init(&make_job));
@@ -168,7 +175,7 @@ PYBIND11_MODULE(_C, module) {
     narrow[build.name] = launch_maker<NarrowJob>(NarrowJob::kOperands, kernels.narrow);
     skip[build.name] = launch_maker<SkipJob>(SkipJob::kOperands, kernels.skip);
     attention[build.name] = py::cpp_function([kernels](const AttentionLaunch& job, bool backward) {
-      return callable({words_of(job), job.kOperands, backward ? kernels.attention_backward : kernels.attention});
+      return callable({words_of(job), job.kOperands, rate_of(job), backward ? kernels.attention_backward : kernels.attention});
     });
   }
   module.attr("elementwise") = elementwise;
@@ -180,7 +187,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("cuda_elementwise", [](const Job& job, const Module& code) {
     const cuda::Choice choice = cuda::choose(job);
     const uintptr_t function = code.function(choice.name.c_str(), 0);
-    return callable(on_gpu(words_of(job), 6, {0}, code.device, function, {unsigned(choice.blocks), unsigned(choice.threads), 0}));
+    const std::array<unsigned, 3> sizes{unsigned(choice.blocks), unsigned(choice.threads), 0};
+    return callable(on_gpu(words_of(job), 6, rate_of(job), {0}, code.device, function, sizes));
   });
 #endif
 }

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstring>
 #include <string>
 
 #include "philox.h"
@@ -77,11 +78,22 @@ class OnDevice {
 bool forked = false;
 [[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-void run(const Launch* launch, const void* const* pointers, int64_t key, const void* key_address, uintptr_t where) {
+// As `threshold` and `scale` in fastdrop/runtime/drop.py.
+void set_rate(uint64_t* words, RateWords at, double p) {
+  if (at.threshold < 0 || words[at.threshold] != RateWords::kAtCall) return;
+  words[at.threshold] = uint64_t(p * 0x1p48 + 0.5);
+  double scale;
+  std::memcpy(&scale, words + at.scale, sizeof scale);
+  scale *= p < 1 ? 1 / (1 - p) : 0;
+  std::memcpy(words + at.scale, &scale, sizeof scale);
+}
+
+void run(const Launch* launch, const void* const* pointers, int64_t key, const void* key_address, double p, uintptr_t where) {
   uint64_t words[kMostWords];
   std::copy(launch->words.begin(), launch->words.end(), words);
   words[0] = key, words[1] = reinterpret_cast<uintptr_t>(key_address);
   for (int i = 0; i < launch->pointers; ++i) words[2 + i] = reinterpret_cast<uintptr_t>(pointers[i]);
+  set_rate(words, launch->rate, p);
   if (launch->on_host) return launch->on_host(words, forked ? 1 : int(where));
   if (launch->blocks == 0) return;  // as Triton's launcher does; the driver would refuse
 

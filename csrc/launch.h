@@ -20,10 +20,18 @@ struct Module {
   void* handle;
 };
 
+// Which words of a launch hold p * 2^48, and a double that has 1 / (1 - p) as a factor.
+struct RateWords {
+  // A launch with this threshold takes its rate from each call, and its double holds only the other factors.
+  static constexpr uint64_t kAtCall = uint64_t(1) << 62;
+  int threshold = -1, scale = -1;
+};
+
 // The arguments are 64-bit words: the key's value, its address, `pointers` addresses, and then constants.
 struct Launch {
   std::vector<uint64_t> words;
   int pointers;
+  RateWords rate;
   HostKernel on_host = nullptr;  // it takes all the words as one struct
 
   int device = 0;

@@ -1,23 +1,13 @@
 """`enable` and `disable`. They hold for the process: a checkpoint would recompute outside any narrower scope."""
 
-import hashlib
 import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 
 from fastdrop.ops import aten
-from fastdrop.runtime import overrides, private
+from fastdrop.runtime import door, overrides, private
 
 _unregister: Callable[[], None] | None = None
 _lock = threading.Lock()
-
-
-@cache
-def _cache_tag() -> str:
-    """torch keys its cached graphs by the model's code, which shows neither `enable` nor what this version traces."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return f"fastdrop-{hashlib.sha256(b''.join(sources)).hexdigest()[:20]}"
 
 
 def enable() -> None:
@@ -26,7 +16,7 @@ def enable() -> None:
     with _lock:
         if _unregister is None:
             _unregister = overrides.register(aten.overrides())
-            private.retag_compiled_graphs(_cache_tag())
+            private.retag_compiled_graphs(door.version_tag())
 
 
 def disable() -> None:

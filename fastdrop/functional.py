@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fastdrop.backends import reference
 from fastdrop.ops import attention, checks, conv, linear, lora, norm
-from fastdrop.ops.dropout import plan as _plan_dropout
-from fastdrop.runtime.drop import Backend, memory_order
-from fastdrop.runtime.plans import run
+from fastdrop.ops.dropout import call as _dropout
+from fastdrop.ops.dropout import call_in_place as _dropout_in_place
+from fastdrop.runtime.drop import Backend, memory_order, probability
 
 __all__ = [
     "conv_dropout",
@@ -37,7 +37,7 @@ def keep_mask(like: Tensor, p: float, key: Tensor, shared_dims: Sequence[int] = 
     """The bool mask that `key` gives a tensor with the shape and memory order of `like`."""
     checks.tensor("like", like)
     checks.tensor("key", key)
-    drop = checks.options(key, like, p, True, None, shared_dims).over(memory_order(like), Backend.REFERENCE)
+    drop = checks.options(key, probability(p), like, None, shared_dims).over(memory_order(like), Backend.REFERENCE)
     return torch.ones_like(like, dtype=torch.bool) & reference.keep(drop, key, like.shape)
 
 
@@ -58,7 +58,7 @@ def dropout(
         if x is not None:
             raise TypeError("give x or input, not both")
         x = input
-    return run(_plan_dropout, (key, x, residual), (inplace, p, training, activation, shared_dims))
+    return (_dropout_in_place if inplace else _dropout)(key, p, training, (x, residual), (activation, shared_dims))
 
 
 def dropout_add_layer_norm(
@@ -74,7 +74,7 @@ def dropout_add_layer_norm(
     key: Tensor | None = None,
 ) -> Tensor:
     """layer_norm(dropout(x) + residual, normalized_shape, weight, bias, eps)."""
-    return run(norm.plan, (key, x, residual, weight, bias), (normalized_shape, eps, p, training))
+    return norm.call(key, p, training, (x, residual, weight, bias), (normalized_shape, eps))
 
 
 def dropout_linear(
@@ -91,9 +91,9 @@ def dropout_linear(
 ) -> Tensor:
     """linear(dropout(activation(x)), weight, bias).
 
-    `compute_dtype` casts inside the op and keeps x as it is for backward, so that several layers can share it.
+    `compute_dtype` casts inside the op. Backward then gets x in its own dtype, in one copy for all layers that read it.
     """
-    return run(linear.plan_before, (key, x, weight, bias), (compute_dtype, p, training, activation, shared_dims))
+    return linear.call_before(key, p, training, (x, weight, bias), (compute_dtype, activation, shared_dims))
 
 
 def dropout_lora(
@@ -111,7 +111,7 @@ def dropout_lora(
 
     `down` and `up` may have another dtype than x. The matmuls then run in theirs, and the result has x's.
     """
-    return run(lora.plan, (key, x, down, up, residual, None, None, None), (scale, p, training))
+    return lora.call(key, p, training, (x, down, up, residual, None, None, None), (scale, bool(training)))
 
 
 def linear_dropout(
@@ -127,7 +127,12 @@ def linear_dropout(
     key: Tensor | None = None,
 ) -> Tensor:
     """dropout(activation(linear(x, weight, bias))) + residual."""
-    return run(linear.plan_after, (key, x, weight, bias, residual), (p, training, activation, shared_dims))
+    return linear.call_after(key, p, training, (x, weight, bias, residual), (activation, shared_dims))
+
+
+def _padding(padding: _Size | str) -> tuple[_Size, str | None]:
+    """No type in a schema holds both sizes and a name."""
+    return (0, padding) if isinstance(padding, str) else (padding, None)
 
 
 def dropout_conv(
@@ -147,8 +152,8 @@ def dropout_conv(
     key: Tensor | None = None,
 ) -> Tensor:
     """conv(pad(dropout(activation(x))), weight, bias), in as many dimensions as weight has beyond two."""
-    options = True, stride, padding, dilation, groups, padding_mode, p, training, activation, shared_dims
-    return run(conv.plan, (key, x, weight, bias), options)
+    options = True, stride, *_padding(padding), dilation, groups, padding_mode, activation, shared_dims
+    return conv.call(key, p, training, (x, weight, bias), options)
 
 
 def conv_dropout(
@@ -168,8 +173,8 @@ def conv_dropout(
     key: Tensor | None = None,
 ) -> Tensor:
     """dropout(activation(conv(pad(x), weight, bias))), in as many dimensions as weight has beyond two."""
-    options = False, stride, padding, dilation, groups, padding_mode, p, training, activation, shared_dims
-    return run(conv.plan, (key, x, weight, bias), options)
+    options = False, stride, *_padding(padding), dilation, groups, padding_mode, activation, shared_dims
+    return conv.call(key, p, training, (x, weight, bias), options)
 
 
 def scaled_dot_product_attention(
@@ -190,4 +195,5 @@ def scaled_dot_product_attention(
     """
     if keys is None:
         keys, key = key, None
-    return run(attention.plan, (key, query, keys, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa))
+    p = probability(dropout_p, "dropout_p")
+    return attention.call(key, p, True, (query, keys, value, attn_mask), (is_causal, scale, enable_gqa))

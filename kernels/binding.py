@@ -53,5 +53,7 @@ def record(function: Any, grid: int, arguments: dict[str, Any]) -> None:
     handle, count = _load(compiled, device)
     places += [len(words)] * (count - len(places))  # Triton appends pointers to scratch memory, which these do not use
     sizes = grid, 32 * metadata.num_warps, metadata.shared
-    launch = C.gpu_launch([*words, 0], len(operands), places, device, handle, sizes)
+    word_of = {name: place for (name, _, _), place in zip(flat, places, strict=False)}
+    rate = word_of.get("threshold", -1), word_of.get("scale_bits", -1)
+    launch = C.gpu_launch([*words, 0], len(operands), rate, places, device, handle, sizes)
     issue(launch, operands[0].recorder.key(), operands)

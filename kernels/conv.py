@@ -6,11 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop.backends.library import Conv
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import extent, mask_arguments, offset_type
 from fastdrop.kernels.window import conv_kernel, conv_weight_kernel
 from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.library import Conv
 from fastdrop.runtime.op import Operand, Operands
 
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}

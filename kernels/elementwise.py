@@ -3,7 +3,6 @@
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop.backends.native import Operands
 from fastdrop.kernels import launch
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, mask_arguments, offset_type, unpack_scale
@@ -11,6 +10,7 @@ from fastdrop.kernels.mask import position, read_key
 from fastdrop.kernels.tile import store_dropped
 from fastdrop.kernels.tuning import cdiv
 from fastdrop.runtime.drop import Drop, bias_runs
+from fastdrop.runtime.operands import Elementwise
 
 BLOCK = 2048
 
@@ -55,7 +55,7 @@ def elementwise_kernel(
         store_dropped(value * scale, out_ptr, residual_ptr, offs, inside, mask, rows, 1, GROUPING)
 
 
-def elementwise(drop: Drop, key: Tensor, operands: Operands) -> None:
+def elementwise(drop: Drop, key: Tensor, operands: Elementwise) -> None:
     shape, size = operands.x.shape, operands.x.numel()
     layout = () if operands.bias is None else bias_runs(shape, drop)
     constants = {"OFFSET": offset_type(size), "BLOCK": BLOCK, **mask_arguments(drop, shape, 8)}

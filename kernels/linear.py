@@ -7,12 +7,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop.backends.library import NARROW, Linear, rows
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.gemm import both_gradients_kernel, masked_input_kernel, masked_output_kernel
 from fastdrop.kernels.launch import extent, mask_arguments, offset_type
 from fastdrop.kernels.sums import add_terms
 from fastdrop.runtime.drop import Drop, scale
+from fastdrop.runtime.library import NARROW, Linear, rows
 from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.recorder import contiguous, empty
 

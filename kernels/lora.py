@@ -4,15 +4,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop.backends.branch import Branch
-from fastdrop.backends.library import rows
 from fastdrop.kernels import launch, tuning
 from fastdrop.kernels.launch import kernel
 from fastdrop.kernels.linear import Gemm, masked_input, masked_input_backward, masked_output
 from fastdrop.kernels.sums import add_terms
 from fastdrop.kernels.tile import dot
 from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.library import rows
 from fastdrop.runtime.op import Operand, Operands
+from fastdrop.runtime.operands import Branch
 from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, empty
 
@@ -78,11 +78,11 @@ def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Ten
 
 
 def _down(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(branch.drop, key, branch.wide, branch.scale, steady=True)
+    return Gemm(branch.drop, key, branch.input_dtype, branch.scale, steady=True)
 
 
 def _up(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(Drop(0.0), key, branch.wide, steady=True)
+    return Gemm(Drop(0.0), key, branch.input_dtype, steady=True)
 
 
 def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor, copy: Operand = None) -> None:
@@ -94,7 +94,7 @@ def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tens
 def lora_up_backward(branch: Branch, key: Tensor, operands: Operands, results: Operands) -> None:
     (grad, low, up), (grad_low, grad_up, grad_bias), gemm = operands, results, _up(branch, key)
     has_both = grad_low is not None and grad_up is not None and grad_bias is None
-    if has_both and up.shape[1] <= ONE_READ_RANK and branch.wide.itemsize == 2:
+    if has_both and up.shape[1] <= ONE_READ_RANK and branch.input_dtype.itemsize == 2:
         return _up_gradients(gemm, operands, grad_low, grad_up)
     # With one dtype throughout, torch's GEMM does as well in one launch.
     if grad_low is not None and grad.dtype is up.dtype is grad_low.dtype:

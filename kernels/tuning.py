@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdrop.backends.library import NARROW
 from fastdrop.kernels.mask import SCATTERED
+from fastdrop.runtime.library import NARROW
 from fastdrop.runtime.private import keep_gpu_busy
-from fastdrop.runtime.recorder import rehearsal
+from fastdrop.runtime.recorder import benchmark_fn
 
 _SCATTERED = SCATTERED.value
 Result = TypeVar("Result")
@@ -147,7 +147,7 @@ def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Re
         if torch.cuda.is_current_stream_capturing():
             return run(candidates[0])
         with torch.cuda.device(like.device):
-            tile = _best[case] = min(candidates, key=lambda tile: _microseconds(rehearsal(like, lambda: run(tile))))
+            tile = _best[case] = min(candidates, key=lambda tile: _microseconds(benchmark_fn(like, lambda: run(tile))))
     return run(tile)
 
 

@@ -3,9 +3,9 @@
 import torch
 
 import fastdrop
-from fastdrop.backends.branch import Branch
-from fastdrop.backends.library import Linear
 from fastdrop.runtime.drop import Drop
+from fastdrop.runtime.library import Linear
+from fastdrop.runtime.operands import Branch
 
 MARGIN = 64  # bytes on each side of the copy, which must stay as they were
 

@@ -46,6 +46,8 @@ Call to_call(const py::tuple& fields) {
   return call;
 }
 
+}  // namespace
+
 Program to_program(py::handle source) {
   Program program{{}, source.attr("results").cast<Ints>(), source.attr("slot_count").cast<size_t>()};
   for (const py::handle entry : source.attr("steps")) {
@@ -60,6 +62,8 @@ Program to_program(py::handle source) {
   }
   return program;
 }
+
+namespace {
 
 at::Tensor to_tensor(PyObject* object) { return object == Py_None ? at::Tensor() : THPVariable_Unpack(object); }
 
@@ -83,15 +87,16 @@ py::capsule own(T value) {
   return py::capsule(new T(std::move(value)), [](void* owned) { delete static_cast<T*>(owned); });
 }
 
-// signature(*tensors): bytes that differ wherever a plan might, or None if no kernel could read the tensors.
+// signature(*tensors): bytes that differ wherever a plan might, or None if the call must be planned anew.
 PyObject* signature(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
+  if (c10::impl::TorchDispatchModeTLS::stack_len() > 0) Py_RETURN_NONE;
   const auto keys = c10::impl::tls_local_dispatch_key_set();  // these show autocast, transforms and tracing
   c10::SmallVector<int64_t, 96> words{
       int64_t(keys.included_.raw_repr()),
       int64_t(keys.excluded_.raw_repr()),
       at::GradMode::is_enabled() | at::globalContext().deterministicAlgorithms() << 1 |
-          bool(autograd::ForwardADLevel::try_get_by_idx(0)) << 2 | (c10::impl::TorchDispatchModeTLS::stack_len() > 0) << 3,
+          bool(autograd::ForwardADLevel::try_get_by_idx(0)) << 2,
       int(at::autocast::get_autocast_dtype(at::kCPU)) << 8 | int(at::autocast::get_autocast_dtype(at::kCUDA))};
   for (Py_ssize_t i = 0; i < count; ++i) {
     if (objects[i] == Py_None) {
@@ -108,53 +113,58 @@ PyObject* signature(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// plan(key, *inputs): the output, with its history.
+// plan(key, p, *inputs): the output with its history, and the other result that the plan returns, if any.
 PyObject* run_plan(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   const auto& plan = *static_cast<std::shared_ptr<const Plan>*>(PyCapsule_GetPointer(self, nullptr));
   const at::Tensor key = to_tensor(objects[0]);
-  const Slots inputs = to_slots(objects + 1, count - 1);
-  at::Tensor out;
+  const double p = PyFloat_AsDouble(objects[1]);
+  Slots inputs = to_slots(objects + 2, count - 2);
+  inputs.resize(plan->input_count);
+  variable_list results;
   {
     const py::gil_scoped_release unlocked;
-    out = apply(plan, key, inputs);
+    results = apply(plan, key, p, inputs);
   }
-  return THPVariable_Wrap(std::move(out));
+  return plan->returned ? THPVariable_WrapList({results[0], results[plan->returned]}) : THPVariable_Wrap(results[0]);
   END_HANDLE_TH_ERRORS
 }
 
-// program(key, *inputs): its results, with no history.
+// program(key, p, *inputs): its results, with no history.
 PyObject* run_program(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   const auto& program = static_cast<std::pair<Program, py::object>*>(PyCapsule_GetPointer(self, nullptr))->first;
   const Key key{-1, to_tensor(objects[0])};
-  Slots inputs = to_slots(objects + 1, count - 1);
+  const double p = PyFloat_AsDouble(objects[1]);
+  Slots inputs = to_slots(objects + 2, count - 2);
   variable_list results;
   {
     const py::gil_scoped_release unlocked;
     const c10::DeviceGuard guard(key.tensor.device());
-    results = program.run(std::move(inputs), key, key.tensor.device());
+    results = program.run(std::move(inputs), key, p, key.tensor.device());
   }
   return THPVariable_WrapList(results);
   END_HANDLE_TH_ERRORS
 }
 
-py::object bind_plan(py::object source) {
-  const py::object backward = source.attr("backward");
-  Plan plan{source.attr("name").cast<std::string>(),
-            source.attr("device").cast<c10::Device>(),
-            to_program(source.attr("forward")),
-            source.attr("in_place").cast<bool>(),
-            !backward.is_none()};
-  if (plan.differentiable) {
-    plan.backward = to_program(backward);
-    plan.kept = source.attr("kept").cast<Ints>();
-    for (const py::handle layout : source.attr("kept_layouts")) {
-      plan.kept_layouts.push_back(layout.is_none() ? std::nullopt : std::optional(to_layout(layout.cast<py::tuple>())));
+py::object bind_plan(py::object node) {
+  const auto plan = std::make_shared<Plan>();
+  plan->name = node.attr("name").cast<std::string>();
+  plan->device = node.attr("device").cast<c10::Device>();
+  plan->input_count = node.attr("input_count").cast<size_t>();
+  plan->forward = to_program(node.attr("forward_program"));
+  plan->returned = node.attr("returned").cast<int>();
+  plan->in_place = node.attr("in_place").cast<bool>();
+  plan->needs = node.attr("needs").cast<InputBits>();
+  if (plan->needs) {
+    plan->backward = to_program(node.attr("backward_program")(plan->needs));
+    plan->saved = node.attr("saved").cast<Ints>();
+    for (const py::handle layout : node.attr("saved_layouts")) {
+      plan->saved_layouts.push_back(layout.is_none() ? std::nullopt : std::optional(to_layout(layout.cast<py::tuple>())));
     }
   }
-  plan.owner = std::make_shared<c10::SafePyObject>(source.release().ptr(), getPyInterpreter());
-  return expose<run_plan>(own(std::make_shared<const Plan>(std::move(plan))));
+  plan->owner.emplace(node.release().ptr(), getPyInterpreter());
+  return expose<run_plan>(own(std::shared_ptr<const Plan>(plan)));
 }
 
 }  // namespace

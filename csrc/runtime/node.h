@@ -1,9 +1,7 @@
 // A plan as one node of autograd's graph. fastdrop/runtime/node.py does the same in Python.
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/randint.h>
 #include <c10/core/SafePyObject.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
@@ -13,7 +11,9 @@
 #include <torch/csrc/dynamo/compiled_autograd.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "program.h"
+#include <map>
+
+#include "key.h"
 
 namespace fastdrop {
 
@@ -21,41 +21,14 @@ namespace autograd = torch::autograd;
 namespace compiled = torch::dynamo::autograd;
 using autograd::variable_list;
 
-struct Plan {
-  std::string name;
-  c10::Device device;
-  Program forward;
-  bool in_place, differentiable;
-  Program backward;       // from the output's gradient and the kept tensors
-  std::vector<int> kept;  // counted over the inputs and then forward's results
-  std::vector<std::optional<Layout>> kept_layouts;
-  // A Python object that owns the launches. Its `general_backward` serves what the program cannot.
-  std::shared_ptr<c10::SafePyObject> owner;
-};
+Program to_program(pybind11::handle source);
 
-// The number that torch.randint(2**63 - 1, (1,)) would give, with no launch unless a CUDA graph is being captured.
-inline Key draw_key(c10::Device device) {
-  if (device.is_cuda() && launcher->is_capturing(current_stream(device))) {
-    return {-1, at::randint(INT64_MAX, {1}, at::TensorOptions(device).dtype(at::kLong))};
-  }
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const std::lock_guard<std::mutex> lock(generator.mutex());
-  if (device.is_cpu()) return {int64_t(generator.get<at::CPUGeneratorImpl>()->random64() % INT64_MAX), {}};
-  const uint64_t offset = generator.get_offset();
-  generator.set_offset(offset + 4);
-  return {launcher->key_at(generator.current_seed(), offset), {}};
-}
-
-inline variable_list backward_in_python(const Plan& plan, const char* method, const at::Tensor& key, const variable_list& grads,
-                                        const variable_list& kept) {
+// Calls f(the Python node) under the GIL, on any thread.
+template <class F>
+auto with_owner(const c10::SafePyObject& owner, F f) {
   const pybind11::gil_scoped_acquire gil;
   try {
-    const pybind11::handle owner = plan.owner->ptr(getPyInterpreter());
-    variable_list results;
-    for (const pybind11::handle grad : owner.attr(method)(key, grads, kept)) {
-      results.push_back(grad.is_none() ? at::Tensor() : THPVariable_Unpack(grad.ptr()));
-    }
-    return results;
+    return f(pybind11::handle(owner.ptr(getPyInterpreter())));
   } catch (pybind11::error_already_set& error) {
     error.restore();
     python_error carried;  // which the engine can take to the thread that called backward
@@ -64,18 +37,63 @@ inline variable_list backward_in_python(const Plan& plan, const char* method, co
   }
 }
 
+using InputBits = int;  // one for each input
+
+struct Plan {
+  std::string name;
+  c10::Device device = c10::kCPU;
+  size_t input_count;
+  Program forward;
+  int returned;  // a result that the caller gets beside the output, or 0
+  bool in_place;
+  InputBits needs;
+  std::vector<int> saved;  // counted over the inputs and then forward's results
+  std::vector<std::optional<Layout>> saved_layouts;
+  std::optional<c10::SafePyObject> owner;  // the Python node, which owns the launches
+
+  Program backward;  // from the output's gradient and the saved tensors
+
+  // autograd.grad may ask for only some of the gradients. Each such program is recorded when first needed.
+  const Program& backward_for(InputBits wanted) const {
+    if (wanted == needs) return backward;
+    {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      if (const auto found = partial_.find(wanted); found != partial_.end()) return found->second;
+    }
+    Program program = with_owner(*owner, [&](auto node) { return to_program(node.attr("backward_program")(wanted)); });
+    const std::lock_guard<std::mutex> lock(mutex_);  // never held while waiting for the GIL
+    return partial_.try_emplace(wanted, std::move(program)).first->second;
+  }
+
+  variable_list backward_in_python(const char* method, const at::Tensor& key, double p, InputBits wanted,
+                                   const variable_list& grads, const variable_list& tensors) const {
+    return with_owner(*owner, [&](auto node) {
+      variable_list results;
+      for (const pybind11::handle grad : node.attr(method)(key, p, wanted, grads, tensors)) {
+        results.push_back(grad.is_none() ? at::Tensor() : THPVariable_Unpack(grad.ptr()));
+      }
+      return results;
+    });
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::map<InputBits, Program> partial_;
+};
+
 class Backward final : public autograd::Node {
  public:
   std::shared_ptr<const Plan> plan;
   Key key;  // no saved tensor, because a hook that compresses those would change it
-  std::vector<autograd::SavedVariable> kept;
+  double p;
+  std::vector<autograd::SavedVariable> saved;
 
   std::string name() const override { return "Fastdrop" + plan->name + "Backward"; }
   void will_release_variables() override { is_last_run_ = true; }
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto& variable : kept) variable.reset_data();
+    for (auto& variable : saved) variable.reset_data();
   }
 
   variable_list apply(variable_list&& grads) override {
@@ -84,33 +102,36 @@ class Backward final : public autograd::Node {
       return variable_list(num_outputs());
     }
     if (!grads[0].defined()) grads[0] = input_metadata(0).zeros_like();
-    if (!is_as_planned(grads, tensors)) return backward_in_python(*plan, "general_backward", key_tensor(), grads, tensors);
+    InputBits wanted = 0;
+    for (size_t i = 0; i < num_outputs(); ++i) wanted |= task_should_compute_output(i) << i;
+    if (!is_as_planned(grads, tensors)) {
+      return plan->backward_in_python("checked_backward", key_tensor(), p, wanted, grads, tensors);
+    }
 
     if (is_last_run_) release_variables();  // so that the program may reuse or free their memory
     Slots slots{};
     slots.push_back(std::move(grads[0]));
     for (at::Tensor& tensor : tensors) slots.push_back(std::move(tensor));
     const c10::DeviceGuard on_device(plan->device);
-    return plan->backward.run(std::move(slots), key, plan->device);
+    return plan->backward_for(wanted).run(std::move(slots), key, p, plan->device);
   }
 
   // Compiled autograd traces the general backward, which serves every shape.
   void compiled_args(compiled::CompiledNodeArgs& arguments) const override {
-    const pybind11::gil_scoped_acquire gil;
-    const pybind11::handle owner = plan->owner->ptr(getPyInterpreter());
-    arguments.collect(owner.attr("general").attr("text").cast<std::string>());
+    const auto describe = [&](pybind11::handle node) { return node.attr("description")(p).cast<std::string>(); };
+    arguments.collect(with_owner(*plan->owner, describe));
     arguments.collect(key_tensor());
-    arguments.collect(kept, true);
+    arguments.collect(saved, true);
   }
 
   variable_list apply_with_saved(const variable_list& grads, compiled::SwapSavedVariables& proxies) override {
-    proxies.before(key_tensor_), proxies.before(kept);
+    proxies.before(key_tensor_), proxies.before(saved);
     std::vector<c10::IValue> arguments{key_tensor_};
     for (const at::Tensor& tensor : unpack()) arguments.emplace_back(tensor);
-    const auto function = [plan = plan](const variable_list& grads, const std::vector<c10::IValue>& arguments) {
+    const auto function = [plan = plan, p = p](const variable_list& grads, const std::vector<c10::IValue>& arguments) {
       variable_list tensors;
       for (const auto& argument : arguments) tensors.push_back(argument.isTensor() ? argument.toTensor() : at::Tensor());
-      return backward_in_python(*plan, "any_backward", tensors[0], grads, {tensors.begin() + 1, tensors.end()});
+      return plan->backward_in_python("general_backward", tensors[0], p, plan->needs, grads, {tensors.begin() + 1, tensors.end()});
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::vector<at::TypePtr> schema(arguments.size(), at::TensorType::get());
@@ -119,7 +140,7 @@ class Backward final : public autograd::Node {
     const c10::IValue metadata = compiled::IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges()));
     variable_list results =
         compiler->call_function(proxies.get_py_compiler(), "apply_functional", bound, grads, arguments, metadata);
-    proxies.after(key_tensor_), proxies.after(kept);
+    proxies.after(key_tensor_), proxies.after(saved);
     return results;
   }
 
@@ -127,8 +148,8 @@ class Backward final : public autograd::Node {
   variable_list unpack() {
     const std::lock_guard<std::mutex> lock(mutex_);
     variable_list tensors;
-    tensors.reserve(kept.size());
-    for (const auto& variable : kept) tensors.push_back(variable.unpack(getptr()));
+    tensors.reserve(saved.size());
+    for (const auto& variable : saved) tensors.push_back(variable.unpack(getptr()));
     return tensors;
   }
 
@@ -139,7 +160,7 @@ class Backward final : public autograd::Node {
     return key_tensor_;
   }
 
-  // Not if backward is itself differentiated or traced, or if a hook has laid a kept tensor out anew.
+  // Not if backward is itself differentiated or traced, or if a hook has laid a saved tensor out anew.
   bool is_as_planned(const variable_list& grads, const variable_list& tensors) const {
     const auto readable = [&](const at::Tensor& tensor) {
       return is_plain(tensor) && tensor.device() == plan->device && !autograd::isFwGradDefined(tensor);
@@ -150,7 +171,7 @@ class Backward final : public autograd::Node {
       if (i == 0 ? !readable(grads[i]) : grads[i].defined()) return false;
     }
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (plan->kept_layouts[i] && !(readable(tensors[i]) && plan->kept_layouts[i]->fits(tensors[i]))) return false;
+      if (plan->saved_layouts[i] && !(readable(tensors[i]) && plan->saved_layouts[i]->fits(tensors[i]))) return false;
     }
     return true;
   }
@@ -170,31 +191,34 @@ auto make_node() {
   }
 }
 
-// `key` is undefined unless the caller fixes the mask.
-inline at::Tensor apply(const std::shared_ptr<const Plan>& plan, const at::Tensor& key, const Slots& inputs) {
+// Forward's results, with their history. `key` is undefined unless the caller fixes the mask.
+inline variable_list apply(const std::shared_ptr<const Plan>& plan, const at::Tensor& key, double p, const Slots& inputs) {
   RECORD_FUNCTION(plan->name, c10::ArrayRef<const c10::IValue>{});
   const c10::DeviceGuard on_device(plan->device);
   decltype(make_node<Backward>()) node;
-  if (plan->in_place) autograd::check_inplace(inputs[0], plan->differentiable);
-  if (plan->differentiable) {
+  if (plan->in_place) autograd::check_inplace(inputs[0], plan->needs != 0);
+  if (plan->needs) {
     node = make_node<Backward>();
-    node->plan = plan;
+    node->plan = plan, node->p = p;
     node->set_next_edges(autograd::collect_next_edges(at::TensorList(inputs)));
   }
   if (plan->in_place) {
     autograd::impl::bump_version(inputs[0]);  // after the edges: a view renews its grad_fn once for each version
-    inputs[0].mutable_data_ptr();             // parts it from any lazy clone
+    inputs[0].mutable_data_ptr();             // parts it from any lazy clone of the caller's
   }
   Key own = key.defined() ? Key{-1, key.clone()} : draw_key(plan->device);  // the caller may change theirs
-  const variable_list results = plan->forward.run(inputs, own, plan->device);
-  if (!node) return results[0];
+  variable_list results = plan->forward.run(inputs, own, p, plan->device);
+  if (!node) return results;
 
   node->key = std::move(own);
-  if (!plan->in_place) autograd::set_history(results, node);  // of what is only kept too: second derivatives run through it
-  node->kept.reserve(plan->kept.size());
-  for (const int index : plan->kept) {
+  if (!plan->in_place) {
+    // What is only saved gets a history too, as second derivatives run through it.
+    for (const at::Tensor& result : results) autograd::set_history(result.is_floating_point() ? result : at::Tensor(), node);
+  }
+  node->saved.reserve(plan->saved.size());
+  for (const int index : plan->saved) {
     const bool is_result = index >= int(inputs.size());
-    node->kept.emplace_back(index < 0 ? at::Tensor() : is_result ? results[index - inputs.size()] : inputs[index], is_result);
+    node->saved.emplace_back(is_result ? results[index - inputs.size()] : inputs[index], is_result);
   }
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
   c10::intrusive_ptr<autograd::Node> attached = node;
@@ -202,7 +226,7 @@ inline at::Tensor apply(const std::shared_ptr<const Plan>& plan, const at::Tenso
 #else
   if (plan->in_place) autograd::rebase_history(results[0], node);
 #endif
-  return results[0];
+  return results;
 }
 
 }  // namespace fastdrop

@@ -62,6 +62,7 @@ struct Layout {
 struct Frame {
   Slots& slots;
   const Key& key;
+  double p;
   c10::Device device;
 };
 
@@ -70,7 +71,7 @@ struct Allocate {
   Layout layout;
   int donor;
 
-  // Whether nobody could tell that the tensor was written to.
+  // Whether nobody could tell that the tensor was written to. On a GPU the recorder offers only the program's own.
   static bool is_unseen(const at::Tensor& tensor) {
     const c10::Storage& storage = tensor.storage();
     return tensor.use_count() == 1 && storage.use_count() == 1 && storage.resizable() &&
@@ -113,14 +114,14 @@ struct Kernel {
   std::vector<int> operands;
 
   void run(const Frame& frame) const {
-    // A mutable address would copy a lazily cloned tensor. No kernel writes to one.
+    // A mutable address would copy a caller's lazy clone. No kernel writes to one.
     const void* pointers[kMostPointers];
     for (size_t i = 0; i < operands.size(); ++i) {
       pointers[i] = operands[i] < 0 ? nullptr : frame.slots[operands[i]].const_data_ptr();
     }
     const void* key_address = frame.key.value < 0 ? frame.key.tensor.const_data_ptr() : nullptr;
     const uintptr_t where = frame.device.is_cpu() ? at::get_num_threads() : current_stream(frame.device);
-    launcher->run(launch, pointers, frame.key.value, key_address, where);
+    launcher->run(launch, pointers, frame.key.value, key_address, frame.p, where);
   }
 };
 
@@ -134,11 +135,11 @@ struct Program {
   size_t slot_count = 0;
 
   // `slots` starts with the inputs.
-  std::vector<at::Tensor> run(Slots slots, const Key& key, c10::Device device) const {
+  std::vector<at::Tensor> run(Slots slots, const Key& key, double p, c10::Device device) const {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     slots.resize(slot_count);
-    const Frame frame{slots, key, device};
+    const Frame frame{slots, key, p, device};
     for (const Step& step : steps) {
       std::visit([&](const auto& action) { action.run(frame); }, step.action);
       for (const int slot : step.frees) slots[slot].reset();

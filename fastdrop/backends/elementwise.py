@@ -8,15 +8,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastdrop.backends import native, reference, triton
-from fastdrop.backends.native import Operands
+from fastdrop.backends import native
 from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.operands import Elementwise
 from fastdrop.runtime.recorder import contiguous, dense, empty
 
 
-def launch(drop: Drop, key: Tensor, operands: Operands) -> None:
-    if operands.x.numel():
-        (native if drop.backend is Backend.NATIVE else triton.kernels("elementwise")).elementwise(drop, key, operands)
+def launch(drop: Drop, key: Tensor, operands: Elementwise) -> None:
+    if operands.x.numel() and drop.backend is Backend.NATIVE:
+        native.elementwise(drop, key, operands)
+    elif operands.x.numel():
+        from fastdrop.kernels import elementwise  # Triton takes long to import
+
+        elementwise.elementwise(drop, key, operands)
 
 
 def forward(
@@ -30,16 +34,20 @@ def forward(
     reuses: bool = False,
 ) -> Tensor:
     """`reuses` says that nothing reads x afterwards."""
-    if drop.backend is Backend.REFERENCE:
-        return reference.elementwise(drop, key, x, bias, residual, dtype)
-    if drop.backend is Backend.SHAPES:
-        return empty(x, x.shape, dtype, drop.order)
     source = dense(x, drop.order)
     out = (
         source if source is not x and x.dtype is dtype else empty(x, x.shape, dtype, drop.order, x if reuses else None)
     )
-    launch(drop, key, Operands(source, contiguous(bias, x.dtype), dense(residual, drop.order, dtype), out=out))
+    launch(drop, key, Elementwise(source, contiguous(bias, x.dtype), dense(residual, drop.order, dtype), out=out))
     return out
+
+
+def relu_twice(drop: Drop, key: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Two tensors that hold dropout(relu(x)), from one pass: relu'(x) * x is relu(x), so one comes out as a gradient."""
+    x = dense(x, drop.order)
+    first, second = empty(x, x.shape, x.dtype, drop.order), empty(x, x.shape, x.dtype, drop.order)
+    launch(drop, key, Elementwise(x, grad=x, out=first, grad_x=second))
+    return first, second
 
 
 def shared_mask(p: float, key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -59,13 +67,11 @@ def backward(
     reuses: bool = True,
 ) -> Tensor:
     """The gradient of x, which only an activation needs to see. `reuses` says that nothing reads `grad` afterwards."""
-    if drop.backend is Backend.REFERENCE:
-        return reference.elementwise_backward(drop, key, grad, x, bias, dtype)
-    if x is None or drop.activation is None or drop.backend is Backend.SHAPES:
+    if x is None or drop.activation is None:
         return forward(drop, key, grad, dtype, reuses=reuses)
     x, grad = dense(x, drop.order), dense(grad, drop.order)
     grad_x = empty(grad, grad.shape, dtype, drop.order, grad if reuses else None)
-    launch(drop, key, Operands(x, contiguous(bias, dtype), grad=grad, grad_x=grad_x))
+    launch(drop, key, Elementwise(x, contiguous(bias, dtype), grad=grad, grad_x=grad_x))
     return grad_x
 
 
@@ -73,25 +79,22 @@ def backward_with_sum(
     drop: Drop, key: Tensor, grad: Tensor, dtype: torch.dtype, *, x: Tensor | None, bias: Tensor | None, reuses: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and the bias from one pass, in Triton whatever the backend."""
+    from fastdrop.kernels import bias as kernels
+
     grad = dense(grad, drop.order)
     grad_x = empty(grad, grad.shape, dtype, drop.order, grad if reuses else None)
     grad_bias = empty(grad, (grad.shape[drop.bias_dim],), dtype)
-    if drop.backend is not Backend.SHAPES:
-        operands = grad, dense(x, drop.order), contiguous(bias, dtype)
-        triton.kernels("bias").backward(drop, key, operands, grad_x, grad_bias)
+    kernels.backward(drop, key, (grad, dense(x, drop.order), contiguous(bias, dtype)), grad_x, grad_bias)
     return grad_x, grad_bias
 
 
 def add_bias_(drop: Drop, key: Tensor, x: Tensor, bias: Tensor) -> None:
     """A pass that drops nothing, for a dense temporary. Torch's own broadcast is not vectorised on a GPU."""
-    if drop.backend is not Backend.SHAPES:
-        launch(drop._replace(p=0.0, activation=None, shared_dims=()), key, Operands(x, contiguous(bias), out=x))
+    launch(drop._replace(p=0.0, activation=None, shared_dims=()), key, Elementwise(x, contiguous(bias), out=x))
 
 
 def both(drop: Drop, key: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """x's gradient and forward's output, from one pass. The output overwrites `grad`, a dense temporary."""
-    if drop.backend in (Backend.REFERENCE, Backend.SHAPES):
-        return backward(drop, key, grad, x.dtype, x=x), forward(drop, key, x, grad.dtype)
     grad_x = empty(x, x.shape, x.dtype, drop.order)
-    launch(drop, key, Operands(dense(x, drop.order), grad=grad, out=grad, grad_x=grad_x))
+    launch(drop, key, Elementwise(dense(x, drop.order), grad=grad, out=grad, grad_x=grad_x))
     return grad_x, grad

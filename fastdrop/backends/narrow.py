@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import native
-from fastdrop.backends.branch import Branch
-from fastdrop.backends.library import Linear
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop, scale, threshold
 from fastdrop.runtime.extension import C
+from fastdrop.runtime.library import Linear
 from fastdrop.runtime.op import Operand, Operands
+from fastdrop.runtime.operands import Branch
 from fastdrop.runtime.recorder import contiguous, issue
 
 _NO_DROP = Drop(0.0)
@@ -64,18 +64,18 @@ def dropout_layer_backward(
 
 def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor, copy: Operand = None) -> None:
     x, down, up, bias, added = operands
-    _Pass(x, down, low_out=low, copy=copy).run(branch.drop, key, branch.thin, branch.scale)
-    _Pass(None, up.t(), low, bias, added, wide_out=out).run(_NO_DROP, key, branch.thin)
+    _Pass(x, down, low_out=low, copy=copy).run(branch.drop, key, branch.adapter_dtype, branch.scale)
+    _Pass(None, up.t(), low, bias, added, wide_out=out).run(_NO_DROP, key, branch.adapter_dtype)
 
 
 def lora_up_backward(branch: Branch, key: Tensor, operands: Operands, results: Operands) -> None:
     (grad, low, up), (grad_low, grad_up, grad_bias) = operands, results
     if grad_low is not None or grad_up is not None:
         gradients = {"low_out": grad_low, "grad_weight": _transposed(grad_up), "grad_bias": grad_bias}
-        _Pass(grad, _transposed(up), low, **gradients).run(_NO_DROP, key, branch.thin)
+        _Pass(grad, _transposed(up), low, **gradients).run(_NO_DROP, key, branch.adapter_dtype)
 
 
 def lora_down_backward(branch: Branch, key: Tensor, operands: Operands, results: Operands, added: Operand) -> None:
     (grad_low, x, down), (grad_x, grad_down) = operands, results
     gradients = {"wide_out": grad_x, "grad_weight": grad_down}
-    _Pass(x, down, grad_low, added=added, **gradients).run(branch.drop, key, branch.thin, branch.scale)
+    _Pass(x, down, grad_low, added=added, **gradients).run(branch.drop, key, branch.adapter_dtype, branch.scale)

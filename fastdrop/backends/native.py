@@ -9,19 +9,8 @@ from torch import Tensor
 from fastdrop.backends.reference import Softmax
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop, bias_runs, mask_runs, scale, threshold
 from fastdrop.runtime.extension import MISSING, C
-from fastdrop.runtime.private import constant
+from fastdrop.runtime.operands import Elementwise
 from fastdrop.runtime.recorder import issue, layout_of
-
-
-class Operands(NamedTuple):
-    """Those of one elementwise pass, as csrc/job.h describes it."""
-
-    x: Tensor
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    grad: Tensor | None = None
-    out: Tensor | None = None
-    grad_x: Tensor | None = None
 
 
 class AttentionOperands(NamedTuple):
@@ -51,7 +40,6 @@ def instruction_set() -> str:
     return next((isa for isa in allowed if isa in C.elementwise), "portable")
 
 
-@constant
 def is_outrun_by_torch(dtype: torch.dtype) -> bool:
     """Whether torch's GEMM has wider instructions for this dtype than the CPU's kernels here."""
     has_amx = dtype.itemsize == 2 and torch.cpu.get_capabilities().get("amx_bf16", False)
@@ -80,7 +68,7 @@ def why_not(device: torch.device) -> str | None:
     return None
 
 
-def elementwise(drop: Drop, key: Tensor, operands: Operands) -> None:
+def elementwise(drop: Drop, key: Tensor, operands: Elementwise) -> None:
     layouts = [layout_of(operand) for operand in operands]
     x, other = operands.x, layouts[3] or layouts[4]
     assert other is not None

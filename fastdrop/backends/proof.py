@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastdrop.runtime import extension, loader, private
+from fastdrop.runtime import extension, loader
 
 TIMEOUT = 300  # seconds, for a check and for the wait on another process's
 STARTED, ANSWER = "fastdrop's check has started", "fastdrop's verdict: "  # what the child prints
@@ -142,7 +142,6 @@ _passed: dict[tuple[Trial, str], bool] = {}  # by chip. An answer never changes,
 _lock = threading.Lock()
 
 
-@private.constant
 def holds(family: str, device: torch.device, dtype: torch.dtype | None = None) -> bool:
     """Whether this family may serve on this GPU. The first call waits for its check, and warns if it may not."""
     if os.environ.get("FASTDROP_CHECK") == "0":

@@ -82,18 +82,6 @@ def elementwise(
     return (out if residual is None else out + residual).to(dtype)
 
 
-def elementwise_backward(
-    drop: Drop, key: Tensor, grad: Tensor, x: Tensor | None, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    """The gradient of `elementwise` with respect to x, which only an activation needs to see."""
-    mask = keep(drop, key, grad.shape)
-    grad = _kept(drop, mask, grad) * scale(drop.p)
-    if drop.activation is not None:
-        assert x is not None
-        grad = activate_backward(grad, _kept(drop, mask, x, bias).to(grad.dtype), drop.activation)
-    return grad.to(dtype)
-
-
 class Softmax(NamedTuple):
     """What turns query @ keys^T into attention's weights, besides attn_mask."""
 

@@ -1,45 +1,31 @@
 """Chooses what serves a call. docs/performance.md has the timings behind each limit."""
 
-import importlib
 import math
 import warnings
 from collections.abc import Sequence
-from enum import Enum
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from fastdrop.backends import native, proof, triton
-from fastdrop.backends.library import NARROW, Conv, Layer, Linear
+from fastdrop.backends.method import Method
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop, strides_in
 from fastdrop.runtime.forcing import forced
-from fastdrop.runtime.op import named
-from fastdrop.runtime.private import surely
+from fastdrop.runtime.library import NARROW, Conv, Layer, Linear
+from fastdrop.runtime.private import example_size
 
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 WIDEST_NORM = 8192  # a row must fit in registers
+UNMASKED_FROM = 2**18  # elements of a CPU's LoRA; with no mask to fuse, fewer gain too little from a backward of ours
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
 
-@named
-class Method(Enum):
-    """Kernels that make the mask while they compute a layer, by the module that has them."""
-
-    GEMM = "fastdrop.kernels.linear"
-    CONV = "fastdrop.kernels.conv"
-    SKIP = "fastdrop.backends.skip"
-    SKIP_CONV = "fastdrop.backends.skip_conv"
-    NARROW = "fastdrop.backends.narrow"
-
-    def kernels(self) -> Any:
-        return importlib.import_module(self.value)
+def _size(tensor: Tensor) -> int:
+    return example_size(tensor.numel())
 
 
-@private.constant
 def why_not(backend: Backend, device: torch.device) -> str | None:
     """Why a backend cannot serve a CPU or CUDA device, or None if it can."""
     return (native if backend is Backend.NATIVE else triton).why_not(device)
@@ -81,7 +67,7 @@ def backend_for(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | Non
             family = "CUDA elementwise" if backend is Backend.NATIVE else "Triton elementwise"
             if why_not(backend, x.device) is None and is_proven(family, x):
                 return backend
-        if not is_dynamo_compiling() and why_not(Backend.NATIVE, x.device):  # a failed check gives its own warning
+        if why_not(Backend.NATIVE, x.device):  # a failed check gives its own warning
             _warn_once(x.device)
     return Backend.STOCK if key is None else Backend.REFERENCE
 
@@ -104,12 +90,16 @@ def _triton_serves(x: Tensor) -> bool:
 def has_kernels(layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     if not (isinstance(layer, Linear) or (layer.groups == 1 and x.dim() <= 4)) or dtype is torch.float64:
         return False
-    if not _triton_serves(x) or not surely(x.numel() > 0) or weight.numel() == 0:
+    if not _triton_serves(x) or not _size(x) or weight.numel() == 0:
         return False
     return not (dtype is torch.bfloat16 and triton.is_interpreting())  # the interpreter has no bf16 matmul
 
 
-def has_lora_kernels(x: Tensor, down: Tensor, input_dtype: torch.dtype, adapter_dtype: torch.dtype) -> bool:
+def fuses_lora(drop: Drop, x: Tensor, down: Tensor, input_dtype: torch.dtype, adapter_dtype: torch.dtype) -> bool:
+    if x.is_cpu and drop.backend is Backend.NATIVE:
+        return cpu_multiplies(down.shape[0], adapter_dtype) and (drop.p > 0 or _size(x) >= UNMASKED_FROM)
+    if forced() is not Backend.TRITON and not (input_dtype.itemsize == 2 and x.shape[-1] % 8 == 0):
+        return False
     family = "LoRA" if down.shape[0] <= NARROW else "high-rank LoRA"
     family = family if adapter_dtype is input_dtype else f"mixed {family}"
     return has_kernels(Linear(), x, down, input_dtype) and is_proven(family, x, input_dtype)
@@ -125,29 +115,22 @@ def _masks_tiles(layer: Layer, dtype: torch.dtype, rows: int, columns: int, othe
 
 def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Each group packs its own weights, so it needs many pixels, and enough arithmetic on each to cover packing x."""
-    pixels, channels = math.prod([x.shape[dim] for dim in drop.shared_dims]), weight.shape[1]
-    outputs = weight.numel() // channels
-    if x.is_cuda:
-        # Worked out, not timed. Gathering an element of x or the weight costs as much as about 400 multiplies in each
-        # GEMM, of which twice that must be saved. With under 2**37 saved, Python takes longer than the GPU gains.
-        aligned = dtype.itemsize == 2 and channels % 16 == 0 and outputs % 16 == 0
-        saved = drop.p * pixels * outputs
-        return aligned and drop.p >= 0.3 and saved >= 800 * (pixels + outputs) and saved * channels >= 2**37
+    pixels, batch = example_size(math.prod([x.shape[dim] for dim in drop.shared_dims])), example_size(x.shape[0])
+    channels, outputs = weight.shape[1], weight.numel() // weight.shape[1]
     if dtype.itemsize == 2:  # for most numbers of channels torch's GEMM is slow, and its convolution outruns ours
         return False
     if isinstance(layer, Conv):
-        each = math.prod(layer.output_shape(x, weight)[2:])
-        large = each >= 192 and len(x) * each >= 1024 and drop.p * len(x) * each * weight.numel() >= 2**26
+        each = example_size(math.prod(layer.output_shape(x, weight)[2:]))
+        large = each >= 192 and batch * each >= 1024 and drop.p * batch * each * weight.numel() >= 2**26
         wide = channels >= 32 and len(weight) >= 64 and outputs >= 512 * math.prod(layer.stride)
-        return drop.p >= 0.3 and large and wide and pixels < 2**31 and not native.is_outrun_by_torch(dtype)
+        fits = math.prod(x.shape[2:]) < 2**31
+        return drop.p >= 0.3 and large and wide and fits and not native.is_outrun_by_torch(dtype)
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
 
 
-def _can_gather(drop: Drop, layer: Layer, key: Tensor | None, x: Tensor) -> bool:
-    """For one mask on all rows of a Linear. The CPU's kernel finds the kept features, so the host must know the key."""
-    is_known = (key is None or key.is_cpu) and not is_dynamo_compiling()
-    is_one = isinstance(layer, Linear) and len(drop.shared_dims) == x.dim() - 1
-    return is_known and is_one and why_not(Backend.NATIVE, torch.device("cpu")) is None
+def must_show_products() -> bool:
+    """FlopCounterMode knows only torch's own matrix ops."""
+    return private.is_counting_flops() and forced() is None
 
 
 def is_narrow(layer: Layer, weight: Tensor) -> bool:
@@ -156,45 +139,42 @@ def is_narrow(layer: Layer, weight: Tensor) -> bool:
 
 def cpu_multiplies(rank: int, dtype: torch.dtype) -> bool:
     """Whether the CPU's narrow kernel gains. At a low rank its time is in the memory and the mask, not the products."""
-    return forced() is Backend.NATIVE or not native.is_outrun_by_torch(dtype) or surely(rank <= 16)
+    return forced() is Backend.NATIVE or not native.is_outrun_by_torch(dtype) or rank <= 16
 
 
 def _narrow_pays(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """A few rows do not repay packing a large weight, and many short ones waste most of each vector."""
-    outputs, width = weight.shape
-    is_small = surely(x.numel() <= 2**12) and surely(weight.numel() <= 2**12)
-    return cpu_multiplies(outputs, dtype) and (is_small or (surely(width >= 64) and surely(x.numel() >= 8 * width)))
+    outputs, width = map(example_size, weight.shape)
+    is_small = _size(x) <= 2**12 and _size(weight) <= 2**12
+    return cpu_multiplies(outputs, dtype) and (is_small or (width >= 64 and _size(x) >= 8 * width))
 
 
-def before(
-    drop: Drop, layer: Layer, key: Tensor | None, x: Tensor, weight: Tensor, dtype: torch.dtype
-) -> Method | None:
-    """For a dropout on the input of a layer that runs in `dtype`. None is an elementwise pass beside torch's layer."""
-    skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
+def before(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method:
+    """For a dropout on the input of a layer that runs in `dtype`."""
     if x.is_cpu and drop.backend is Backend.NATIVE:
-        if skippable and surely(x.numel() > 0) and weight.numel() > 0 and _skipping_pays(drop, layer, x, weight, dtype):
+        if not _size(x) or not weight.numel():
+            return Method.LIBRARY
+        skippable = bool(drop.shared_dims) and layer.drops_whole_channels(x, drop.shared_dims)
+        if skippable and _skipping_pays(drop, layer, x, weight, dtype):
             return Method.SKIP_CONV if isinstance(layer, Conv) else Method.SKIP
-        fuses = is_narrow(layer, weight) and not drop.shared_dims and surely(x.numel() > 0) and x.is_contiguous()
-        return Method.NARROW if fuses and _narrow_pays(x, weight, dtype) else None
+        fuses = is_narrow(layer, weight) and not drop.shared_dims and x.is_contiguous()
+        return Method.NARROW if fuses and _narrow_pays(x, weight, dtype) else Method.LIBRARY
     if not has_kernels(layer, x, weight, dtype):
-        return None
-    skippable = skippable and _can_gather(drop, layer, key, x)
-    if skippable and (forced() is Backend.TRITON or _skipping_pays(drop, layer, x, weight, dtype)):
-        return Method.SKIP
+        return Method.LIBRARY
     if isinstance(layer, Linear) and not x.is_contiguous():
-        return None
+        return Method.LIBRARY
     wider = x.dtype if x.dtype.itemsize > 2 else dtype
-    method = _masks_tiles(layer, wider, x.numel() // weight.shape[1], weight.shape[1], weight.shape[0])
-    return method if method and is_proven("dropout-Linear", x, dtype) else None
+    method = _masks_tiles(layer, wider, _size(x) // weight.shape[1], weight.shape[1], weight.shape[0])
+    return method if method and is_proven("dropout-Linear", x, dtype) else Method.LIBRARY
 
 
-def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method | None:
+def after(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Method:
     """For a dropout on the layer's output. Each of the three kernels would work out a costly activation again."""
     costly = drop.activation not in (None, "relu") and forced() is not Backend.TRITON
     if costly or not has_kernels(layer, x, weight, dtype):
-        return None
-    method = _masks_tiles(layer, dtype, x.numel() // weight.shape[1], weight.shape[0], weight.shape[1])
-    return method if method and is_proven("Linear-dropout", x, dtype) else None
+        return Method.LIBRARY
+    method = _masks_tiles(layer, dtype, _size(x) // weight.shape[1], weight.shape[0], weight.shape[1])
+    return method if method and is_proven("Linear-dropout", x, dtype) else Method.LIBRARY
 
 
 def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
@@ -202,20 +182,20 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     if not _triton_serves(like) or dtype is torch.float64:
         return False
     inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
-    run = shape[drop.bias_dim] if surely(inner == 1) else inner
-    return surely(math.prod(shape) >= fewest) and surely(run % 8 == 0) and is_proven("bias", like, dtype)
+    run = example_size(shape[drop.bias_dim] if example_size(inner) == 1 else inner)
+    return example_size(math.prod(shape)) >= fewest and run % 8 == 0 and is_proven("bias", like, dtype)
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
     """Whether the elementwise pass takes the bias: where torch would spend a pass on it, and round no less often."""
     if isinstance(layer, Conv):
         return (x.is_cuda or drop.backend is Backend.TRITON) and layer.groups == 1
-    return x.is_cpu and dtype.itemsize > 2 and surely(x.numel() >= 2**16)
+    return x.is_cpu and dtype.itemsize > 2 and _size(x) >= 2**16
 
 
 def adds_bias_alone(layer: Layer, x: Tensor, weight: Tensor) -> bool:
     """Whether a pass of ours adds the bias of a layer that no dropout follows. A compiler has as good a one."""
-    if not x.is_cuda or not isinstance(layer, Conv) or layer.groups != 1 or is_dynamo_compiling():
+    if not x.is_cuda or not isinstance(layer, Conv) or layer.groups != 1 or private.is_compiling():
         return False
     return math.prod(layer.output_shape(x, weight)) >= BIAS_FROM
 
@@ -229,10 +209,10 @@ def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dr
         return False
     outputs, channels = weight.shape[:2]
     widths = (channels, outputs) if dropout_first else (outputs, channels)
-    return _masks_tiles(Linear(), dtype, x.numel() // channels, *widths) is not None
+    return _masks_tiles(Linear(), dtype, _size(x) // channels, *widths) is not None
 
 
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """For an x whose sum with the residual has this dtype."""
-    fits = _triton_serves(x) and dtype is not torch.float64 and surely(x.numel() > 0) and width <= WIDEST_NORM
+    fits = _triton_serves(x) and dtype is not torch.float64 and _size(x) > 0 and width <= WIDEST_NORM
     return fits and is_proven("norm", x, x.dtype)

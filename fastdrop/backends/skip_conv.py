@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdrop.backends import elementwise, native
-from fastdrop.backends.library import Conv
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Dims, Drop
 from fastdrop.runtime.extension import C
+from fastdrop.runtime.library import Conv
 from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.recorder import dense, issue
 

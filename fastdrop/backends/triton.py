@@ -3,18 +3,10 @@
 import importlib
 import importlib.util
 from functools import cache
-from types import ModuleType
 
 import torch
 
-from fastdrop.runtime.private import constant
 
-
-def kernels(name: str) -> ModuleType:
-    return importlib.import_module(f"fastdrop.kernels.{name}")
-
-
-@constant
 def is_interpreting() -> bool:
     return importlib.import_module("triton").knobs.runtime.interpret
 
@@ -38,17 +30,14 @@ def why_not(device: torch.device) -> str | None:
         return "Triton is not installed"
     if device.type == "cuda":
         return _why_not_on_gpu(device)
-    if is_interpreting() or kernels("launch").has_other_driver():
+    from fastdrop.kernels import launch
+
+    if is_interpreting() or launch.has_other_driver():
         return None
     return "Triton runs CPU tensors only under TRITON_INTERPRET=1, or with a driver that takes them"
 
 
 @cache
-def _has_tensor_cores(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0) and why_not(device) is None
-
-
-@constant
 def has_tensor_cores(device: torch.device) -> bool:
     """Whether the layer and norm kernels can serve this GPU. Their tiles are sized for Ampere and later."""
-    return _has_tensor_cores(device)
+    return torch.cuda.get_device_capability(device) >= (8, 0) and why_not(device) is None

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from fastdrop.dropouts import Dropout
 from fastdrop.ops import lora
-from fastdrop.runtime.plans import run
 from fastdrop.runtime.private import weight_and_bias
 from fastdrop.sequential import KINDS, LINEAR, chain, is_stock
 
@@ -30,22 +29,22 @@ def _fused(self: Any, name: str, x: Tensor, keeps_dtype: Any = True) -> Any:
         return None
     (down, down_bias), (up, up_bias), layer = weight_and_bias(down), weight_and_bias(up), self.base_layer
     if type(dropout) is nn.Identity:
-        options = self.scaling[name], 0.0, True
+        p, training = 0.0, True
     elif dropout.inplace or (type(dropout) is Dropout and dropout.shared_dims):
         return None
     else:
-        options = self.scaling[name], dropout.p, dropout.training
+        p, training = dropout.p, dropout.training
     if down_bias is not None:
         return None
-    cls = type(layer)
+    cls, options = type(layer), (self.scaling[name], bool(training))
     if KINDS.get(cls) == LINEAR and is_stock(layer, (cls,)):
         weight, bias = weight_and_bias(layer)
-        tensors = None, x, down, up, None, up_bias, weight if cls is nn.Linear else weight.t(), bias
-        return run(lora.plan, tensors, options)
+        tensors = x, down, up, None, up_bias, weight if cls is nn.Linear else weight.t(), bias
+        return lora.call(None, p, training, tensors, options)
     base = layer(x)
     if base.shape != (*x.shape[:-1], up.shape[0]):  # a hook has made it one to broadcast
         return (base + _branch(self, name, x)).to(base.dtype)
-    out = run(lora.plan, (None, x, down, up, base, up_bias, None, None), options)
+    out = lora.call(None, p, training, (x, down, up, base, up_bias, None, None), options)
     return out.to(base.dtype) if keeps_dtype and out.dtype is not base.dtype else out
 
 

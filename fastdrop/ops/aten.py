@@ -7,77 +7,46 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import rule
-from fastdrop.ops import attention, dropout, fusable
+from fastdrop.ops import attention, dropout
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Backend, Dims, Drop
-from fastdrop.runtime.op import Operand, needs_of
+from fastdrop.runtime.drop import DTYPES, Backend, Drop
+from fastdrop.runtime.op import Operand
 from fastdrop.runtime.overrides import Override
 from fastdrop.runtime.plans import Plan, run
 
 
-def _decline(*_tensors: Operand) -> None:
+def _decline(*_arguments: Any) -> None:
     return None
 
 
 def _is_ordinary(x: Tensor, *others: Operand) -> bool:
     """The rule would give some of the rest to the reference, or raise, where torch must keep its say."""
-    return x.dtype in DTYPES and all(t is None or (private.is_plain(t) and t.numel() > 0) for t in (x, *others))
+    tensors = [tensor for tensor in (x, *others) if tensor is not None]
+    return x.dtype in DTYPES and all(private.is_plain(t) and not private.is_known(t.numel() == 0) for t in tensors)
 
 
-def _with_one_key(plan: Plan, x: Tensor) -> Plan:
-    """Dynamo has finished by now, so this can neither break the graph nor add a checkpoint, as `new_key` would."""
-    if not private.is_stand_in(x):
-        return plan
-    return lambda key, x, *others: plan(fusable.draw_key(x.device), x, *others)
-
-
-def _plan_fusable(p: float, inplace: bool, dims: Dims) -> Plan:
-    def plan(key: Operand, x: Tensor, residual: Operand) -> Tensor:
-        out = fusable.dropout(x, fusable.draw_key(x.device), p, dims, x.dim_order())
-        return x.copy_(out) if inplace else out
-
-    return plan
-
-
-def _plan_dropout(key: Operand, x: Tensor, residual: Operand, p: float, inplace: bool, by_channel: bool) -> Plan:
+def _plan_dropout(key: Operand, p: float, x: Tensor, residual: Operand, inplace: bool, by_channel: bool) -> Plan:
     dims = tuple(range(2, x.dim())) if by_channel else ()
-    if by_channel and x.dim() < 2:
+    if not _is_ordinary(x) or (by_channel and x.dim() < 2):
         return _decline
-    if fusable.pays(x, dims):
-        return _plan_fusable(p, inplace, dims)
-    if not _is_ordinary(x) or rule.backend_for(Drop(p, None, dims), key, x) is Backend.STOCK:
+    if rule.backend_for(Drop(p, None, dims), key, x) is Backend.STOCK:
         return _decline
-    return _with_one_key(dropout.plan(key, x, residual, inplace, p, True, None, dims), x)
+    return (dropout.plan_in_place if inplace else dropout.plan)(key, p, x, residual, None, dims)
 
 
-def _plan_attention(key: Operand, query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Plan:
-    if not _is_ordinary(query, keys, value, mask) or not attention.serves(query, keys, value, mask, *options):
+def _plan_attention(
+    key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any
+) -> Plan:
+    if not _is_ordinary(query, keys, value, mask) or not attention.serves(p, (query, keys, value, mask), *options):
         return _decline
-    # With dropout torch keeps copies, so a program may write to its own tensors before backward, as a cache does.
-    copies = any(needs_of(query, keys, value, mask)) and not private.is_stand_in(query)
-
-    def plan(key: Operand, query: Tensor, keys: Tensor, value: Tensor, mask: Operand) -> Tensor:
-        if copies:
-            query, keys, value = map(_copy, (query, keys, value))
-            # All layers may share one additive mask, whose copies would add up. Torch's flash kernel keeps it too.
-            mask = _copy(mask) if mask is not None and (mask.dtype is torch.bool or mask.is_inference()) else mask
-        out = run(attention.plan, (key, query, keys, value, mask), options)
-        return out.contiguous()  # as torch's, on which a `view` may rely
-
-    return _with_one_key(plan, query)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """It is contiguous, but stays expanded where the tensor is and needs no gradient."""
-    if tensor.requires_grad or 0 not in tensor.stride():
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand(tensor.shape)
+    # Torch's output is contiguous, and a `view` may rely on that.
+    return attention.plan(key, p, query, keys, value, mask, *options, is_contiguous=True)  # type: ignore[misc]
 
 
 def _dropout(inplace: bool, by_channel: bool) -> Callable[..., Any]:
     @private.never_compiled
     def serve(x: Tensor, p: float, train: bool) -> Operand:
-        return run(_plan_dropout, (None, x, None), (p, inplace, by_channel))
+        return run(_plan_dropout, None, p, (x, None), (inplace, by_channel))
 
     return serve
 
@@ -87,8 +56,10 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
 
 
 @private.never_compiled
-def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Operand:
-    return run(_plan_attention, (None, query, keys, value, mask), options)
+def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> Operand:
+    if not torch.backends.cuda.flash_sdp_enabled():  # `sdpa_kernel` has ruled out flash kernels, the CPU's too
+        return None
+    return run(_plan_attention, None, p, (query, keys, value, mask), options)
 
 
 def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> bool:

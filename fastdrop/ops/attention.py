@@ -1,7 +1,6 @@
 """dropout(softmax(scale * query @ keys^T + attn_mask)) @ value. Here `key` is always the dropout's."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,58 +11,73 @@ from torch import Tensor
 from fastdrop.backends import native, reference, rule
 from fastdrop.backends.native import AttentionOperands
 from fastdrop.backends.reference import Softmax
-from fastdrop.ops import attention_checks
+from fastdrop.ops import attention_checks, saving
 from fastdrop.ops.casting import autocast_dtype, cast
-from fastdrop.runtime import private
+from fastdrop.runtime import door, private, traced
 from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.key import own_key
-from fastdrop.runtime.node import bind
-from fastdrop.runtime.op import Grads, Op, Operand, Operands, named, needs_of
+from fastdrop.runtime.op import Op, Operand, Operands, Tensors, needs_of
 from fastdrop.runtime.plans import Plan, run
-from fastdrop.runtime.recorder import contiguous, empty
+from fastdrop.runtime.recorder import empty
 
-named(Softmax)
+_INPUTS, _CONTIGUOUS = ("query", "keys", "value", "attn_mask"), (0, 1, 2, 3)
 
 
-@named
+@traced.register
 @dataclass
 class Attention(Op):
     """Its inputs have four dimensions, of which only attn_mask's broadcast; keys and value may have fewer heads.
 
-    Its results are the output, in the Drop's order, and each row's logsumexp.
+    The output is in the Drop's order, and each gradient in its input's.
     """
 
     softmax: Softmax
-    orders: tuple[Dims, ...]  # of each input's gradient
+    query_order: Dims
+    keys_order: Dims
+    value_order: Dims
 
-    def forward(self, key: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> list[Tensor]:
-        out = empty(query, (*query.shape[:3], value.shape[3]), query.dtype, self.drop.order)
-        logsumexp = empty(query, (*query.shape[:3], 1), reference.accumulator(query.dtype))
-        if self.drop.backend is not Backend.SHAPES:
-            operands = AttentionOperands(query, keys, value, attn_mask, out, logsumexp)
-            native.attention(self.drop, key, self.softmax, operands)
-        return [out, logsumexp]
-
-    def kept(self) -> Dims:
-        return 0, 1, 2, 3, -1, 5
-
-    def backward(self, key: Tensor, grads: Sequence[Any], *kept: Any) -> Grads:
-        grad = grads[0]
-        if self.drop.backend is Backend.REFERENCE:  # it reads only the inputs, so no other result has a gradient
-            found = reference.attention_backward(self.drop, key, self.softmax, grad, kept[:4])
-            return [result if needed else None for result, needed in zip(found, self.needs, strict=True)]
-        # A saved-tensor hook may have changed a dtype, which the kernel would not know.
-        mask_dtype = kept[3].dtype if kept[3] is not None and kept[3].dtype in (torch.bool, grad.dtype) else None
-        dtypes = *[grad.dtype] * 3, mask_dtype or torch.float32, grad.dtype, reference.accumulator(grad.dtype)
-        tensors = [t if t is None or t.dtype is d else contiguous(t, d) for t, d in zip(kept, dtypes, strict=True)]
-        results = [
-            empty(grad, tensor.shape, tensor.dtype, order) if needed else None
-            for tensor, order, needed in zip(tensors[:4], self.orders, self.needs, strict=True)
-        ]
-        if self.drop.backend is not Backend.SHAPES:
-            native.attention(self.drop, key, self.softmax, AttentionOperands._make([*tensors, grad, *results]))
+    def forward(
+        self, key: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, shared: Operand = None
+    ) -> Tensors:
+        results, inputs = self.empty_results(query, keys, value), [query, keys, value, attn_mask]
+        for index, name in enumerate(_INPUTS):
+            if name in self.copies:
+                reading = saving.read(inputs[index], _CONTIGUOUS, True, shared if name == "attn_mask" else None)
+                reading.write()
+                results[f"{name}_copy"] = inputs[index] = reading.copy
+        operands = AttentionOperands._make([*inputs, results["out"], results["logsumexp"], *[None] * 5])
+        native.attention(self.drop, key, self.softmax, operands)
         return results
+
+    def saved(self) -> dict[str, str]:
+        return {name: name for name in (*_INPUTS, "logsumexp")}
+
+    def backward(
+        self, key: Tensor, grad: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, logsumexp: Tensor
+    ) -> Tensors:
+        grads = self.empty_grads(grad, query, keys, value, attn_mask, logsumexp)
+        operands = AttentionOperands(query, keys, value, attn_mask, None, logsumexp, grad, *grads.values())
+        native.attention(self.drop, key, self.softmax, operands)
+        return grads
+
+    def differentiable_backward(self, key: Tensor, grad: Tensor, second: Tensors, **saved: Any) -> Tensors:
+        """It reads only the inputs, so logsumexp has no gradient."""
+        grads = reference.attention_backward(self.drop, key, self.softmax, grad, [saved[name] for name in _INPUTS])
+        return dict(zip(_INPUTS, grads, strict=True))
+
+    def empty_results(self, query: Tensor, keys: Tensor, value: Tensor, *unread: Operand) -> Tensors:
+        return {
+            "out": empty(query, (*query.shape[:3], value.shape[3]), query.dtype, self.drop.order),
+            "logsumexp": empty(query, (*query.shape[:3], 1), reference.accumulator(query.dtype)),
+        }
+
+    def empty_grads(self, grad: Tensor, *saved: Any) -> Tensors:
+        orders = self.query_order, self.keys_order, self.value_order, _CONTIGUOUS
+        return {
+            name: empty(grad, tensor.shape, tensor.dtype, order) if name in self.needs else None
+            for name, tensor, order in zip(_INPUTS, saved, orders, strict=False)
+        }
 
 
 def _row_order(tensor: Tensor, rank: int) -> Dims:
@@ -76,11 +90,26 @@ def _laid_out(tensor: Tensor, order: Dims) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-def _plan_kernel(key: Operand, *arguments: Any) -> Plan:
-    """The arguments are Attention's inputs, its Drop and its Softmax."""
-    *inputs, drop, softmax = arguments
-    needs, orders = needs_of(*inputs), (*[_row_order(tensor, 4) for tensor in inputs[:3]], (0, 1, 2, 3))
-    return bind(Attention(drop.over(orders[0], Backend.NATIVE), needs, softmax, orders), *inputs)
+def _plan_kernel(
+    key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, softmax: Softmax, order: Dims
+) -> Plan:
+    needs = needs_of(query=query, keys=keys, value=value, attn_mask=attn_mask)
+    if needs and attn_mask is not None and "attn_mask" not in needs:
+        sizes = zip(attn_mask.shape, attn_mask.stride(), strict=True)
+        repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
+        if any(repeats):  # its copy would not be expanded
+            once = tuple(slice(1 if is_repeated else None) for is_repeated in repeats)
+            return lambda key, p, query, keys, value, attn_mask: run(
+                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order)
+            )
+    # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as a cache
+    # does. Only a value that needs no cast, no reshaping and no repeating of heads is saved as it is.
+    is_saved = value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1]
+    is_saved = is_saved and value.requires_grad and not private.is_view(value)
+    copies = "query", "keys", *([] if is_saved else ["value"]), *([] if attn_mask is None else ["attn_mask"])
+    orders = [_row_order(tensor, 4) for tensor in (query, keys, value)]
+    op = Attention(Drop(p).over(order, Backend.NATIVE), needs, softmax, *orders, copies=copies if needs else ())
+    return saving.bind_saving(op, query, keys, value, attn_mask, shares=("attn_mask", _CONTIGUOUS))
 
 
 def _heads(tensor: Tensor) -> int:
@@ -93,11 +122,11 @@ def _folded(tensor: Tensor, batch: Dims, heads: int) -> Tensor:
     return tensor.expand(*batch, heads, *tensor.shape[-2:]).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
 
-def _plan_folding(drop: Drop, softmax: Softmax, leading: Dims, order: Dims) -> Plan:
+def _plan_folding(softmax: Softmax, leading: Dims, order: Dims) -> Plan:
     """For the kernel, from inputs of any rank that broadcast to these leading dimensions."""
     *batch, heads = leading or (1,)
 
-    def plan(key: Operand, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> Tensor:
+    def plan(key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> Tensor:
         few, many = min(_heads(keys), _heads(value)), max(_heads(keys), _heads(value))
         kv_heads = many if few and many % few == 0 else heads
         inputs = [_folded(t, tuple(batch), n) for t, n in ((query, heads), (keys, kv_heads), (value, kv_heads))]
@@ -105,14 +134,14 @@ def _plan_folding(drop: Drop, softmax: Softmax, leading: Dims, order: Dims) -> P
             attn_mask = torch.atleast_2d(attn_mask)
             outer = attn_mask.shape[:-3]
             attn_mask = _folded(attn_mask, outer if math.prod(outer) == 1 else tuple(batch), _heads(attn_mask))
-        out = run(_plan_kernel, (key, *inputs, attn_mask), (drop, softmax))
+        out = run(_plan_kernel, key, p, (*inputs, attn_mask), (softmax, order if len(order) == 4 else _CONTIGUOUS))
         return _laid_out(out.reshape(*leading, *out.shape[2:]), order)
 
     return plan
 
 
-def _plan_torch(p: float, softmax: Softmax, enable_gqa: bool) -> Plan:
-    return lambda key, *inputs: F.scaled_dot_product_attention(  # type: ignore[misc]
+def _plan_torch(softmax: Softmax, enable_gqa: bool) -> Plan:
+    return lambda key, p, *inputs: F.scaled_dot_product_attention(  # type: ignore[misc]
         *inputs, dropout_p=p, is_causal=softmax.is_causal, scale=softmax.scale, enable_gqa=enable_gqa
     )
 
@@ -131,7 +160,8 @@ def _backend(drop: Drop, key: Operand, inputs: Operands) -> Backend:
         return _without_kernel(key, "attention has only the native CPU kernel")
     if private.is_transformed() and any(type(t) not in (Tensor, torch.nn.Parameter) for t in inputs if t is not None):
         return _without_kernel(key, "an operand is a subclass of Tensor")
-    return rule.backend_for(drop, key, *inputs)
+    backend = rule.backend_for(drop, key, *inputs)
+    return Backend.REFERENCE if backend is Backend.NATIVE and rule.must_show_products() else backend
 
 
 def _dtypes(inputs: Operands) -> list[Any]:
@@ -139,44 +169,62 @@ def _dtypes(inputs: Operands) -> list[Any]:
     return [None if t is None else autocast_dtype(t, t) or t.dtype for t in inputs]
 
 
-def _decide(key: Operand, inputs: Operands, options: Sequence[Any]) -> tuple[Drop, Softmax, Dims]:
+def _decide(
+    key: Operand, p: float, inputs: Operands, is_causal: bool, scale: Any, enable_gqa: bool
+) -> tuple[Backend, Softmax, Dims]:
     """The last is the output's leading dimensions. Whatever goes to torch is left for torch to check."""
-    drop, softmax = attention_checks.options(key, inputs, *options)
-    backend, leading = _backend(drop, key, inputs), ()
+    drop, softmax = attention_checks.options(key, p, inputs, is_causal, scale, enable_gqa)
+    backend = _backend(drop, key, inputs)
     if backend is Backend.STOCK:
-        return drop.over((), backend), softmax, leading
+        return backend, softmax, ()
     attention_checks.operands(inputs, _dtypes(inputs), softmax.is_causal)
-    of_weights, of_output = attention_checks.leading_sizes(inputs, options[3])
+    of_weights, of_output = attention_checks.leading_sizes(inputs, enable_gqa)
     if backend is Backend.NATIVE and math.prod(of_weights) != math.prod(of_output):
         backend = _without_kernel(key, "several values share each dropped weight")
-    return drop.over((), backend), softmax, of_output
+    return backend, softmax, of_output
 
 
-def serves(query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, *options: Any) -> bool:
+def serves(p: float, inputs: Operands, is_causal: bool, scale: Any, enable_gqa: bool) -> bool:
     """Whether `plan`, given no key, takes this call and runs it without torch's attention."""
     try:
-        return _decide(None, (query, keys, value, attn_mask), options)[0].backend is not Backend.STOCK
+        return _decide(None, p, inputs, is_causal, scale, enable_gqa)[0] is not Backend.STOCK
     except (TypeError, ValueError, RuntimeError):
         return False
 
 
-def plan(key: Operand, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, *options: Any) -> Plan:
-    """The options are dropout_p, is_causal, scale and enable_gqa."""
-    inputs = query, keys, value, attn_mask
-    drop, softmax, leading = _decide(key, inputs, options)
-    if drop.backend is Backend.STOCK:
-        return _plan_torch(drop.p, softmax, options[3])
+def plan(
+    key: Operand,
+    p: float,
+    query: Tensor,
+    keys: Tensor,
+    value: Tensor,
+    attn_mask: Operand,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+    is_contiguous: bool = False,
+) -> Plan:
+    """The output has the query's memory order, unless `is_contiguous`."""
+    inputs, options = (query, keys, value, attn_mask), (is_causal, scale, enable_gqa, is_contiguous)
+    backend, softmax, leading = _decide(key, p, inputs, is_causal, scale, enable_gqa)
+    if backend is Backend.STOCK:
+        return _plan_torch(softmax, enable_gqa)
     dtypes = _dtypes(inputs)
     if any(t is not None and t.dtype is not dtype for t, dtype in zip(inputs, dtypes, strict=True)):
-        return lambda key, *inputs: run(
-            plan, (key, *[t if t is None else cast(t, d) for t, d in zip(inputs, dtypes, strict=True)]), options
-        )
-    order = _row_order(query, len(leading) + 2)
-    if drop.backend is Backend.REFERENCE:
-        return lambda key, *inputs: _laid_out(
-            reference.attention(drop, own_key(key, inputs[0].device), softmax, inputs), order
+        return lambda key, p, *inputs: run(plan, key, p, tuple(map(cast, inputs, dtypes)), options)
+    order = tuple(range(len(leading) + 2)) if is_contiguous else _row_order(query, len(leading) + 2)
+    if backend is Backend.REFERENCE:
+        return lambda key, p, *inputs: _laid_out(
+            reference.attention(Drop(p), own_key(key, inputs[0].device), softmax, inputs), order
         )
     is_4d = all(t is None or t.dim() == 4 for t in inputs)
     if is_4d and query.shape[:2] == leading and keys.shape[:2] == value.shape[:2] == (leading[0], keys.shape[1]):
-        return _plan_kernel(key, *inputs, drop, softmax)
-    return _plan_folding(drop, softmax, leading, order)
+        return _plan_kernel(key, p, *inputs, softmax, order)
+    return _plan_folding(softmax, leading, order)
+
+
+call = door.define(
+    "scaled_dot_product_attention",
+    plan,
+    "Tensor query, Tensor keys, Tensor value, Tensor? attn_mask, bool is_causal, float? scale, bool enable_gqa",
+)

@@ -16,7 +16,7 @@ _NAMES = "query", "keys", "value", "attn_mask"
 
 
 def options(
-    key: Operand, inputs: Operands, p: float, is_causal: bool, scale: Any, enable_gqa: bool
+    key: Operand, p: float, inputs: Operands, is_causal: bool, scale: Any, enable_gqa: bool
 ) -> tuple[Drop, Softmax]:
     """Also checks what holds for any kind of tensor."""
     for name, tensor in zip(_NAMES[:3], inputs[:3], strict=True):
@@ -30,13 +30,8 @@ def options(
             raise TypeError(f"{name} must be a bool, not {type(flag).__name__}")
     if scale is not None and not isinstance(scale, (float, numbers.Real, Tensor, torch.SymFloat)):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
-    try:
-        p = checks.probability(p)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"dropout_{error}") from None  # the message starts with "p"
-    # Only a branch makes Dynamo specialise on a symbolic bool.
-    softmax = Softmax(True if is_causal else False, None if scale is None else float(scale))  # noqa: SIM210
-    return checks.options(key, inputs[0], p, True), softmax
+    softmax = Softmax(bool(is_causal), None if scale is None else float(scale))
+    return checks.options(key, p, inputs[0]), softmax
 
 
 def operands(inputs: Operands, dtypes: Sequence[Any], is_causal: bool) -> None:

@@ -1,6 +1,6 @@
 """The dtype in which a layer runs, and the casts of its parameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ class Casts(NamedTuple):
     for_kernels: torch.dtype | None  # the dtype, if a parameter has another
     for_torch: torch.dtype | None  # the same, unless autocast will see to it
     is_cached: bool  # whether autocast would keep one copy of the weight for all calls
-    shares_input: bool  # whether the caller has said that other layers keep x too
+    shares_input: bool  # whether the caller has said that other layers save x too
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a needless `to` costs a microsecond
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return (
+        tensor if tensor is None or tensor.dtype is dtype else tensor.to(dtype)
+    )  # a needless `to` costs a microsecond
 
 
 def autocast_dtype(x: Tensor, weight: Tensor, chosen: torch.dtype | None = None) -> torch.dtype | None:
@@ -42,4 +44,4 @@ def casts_for(x: Tensor, weight: Tensor, bias: Operand, chosen: torch.dtype | No
 def with_cast_parameters(plan: Plan, dtype: torch.dtype | None) -> Plan:
     if dtype is None:
         return plan
-    return lambda key, x, weight, bias: plan(key, x, cast(weight, dtype), bias if bias is None else cast(bias, dtype))
+    return lambda key, p, x, weight, bias: plan(key, p, x, cast(weight, dtype), cast(bias, dtype))

@@ -14,16 +14,6 @@ from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-def probability(p: float) -> float:
-    try:
-        valid = 0 <= p <= 1
-    except (TypeError, RuntimeError):
-        raise TypeError(f"p must be a number, not {type(p).__name__}") from None
-    if not valid:
-        raise ValueError(f"p must be between 0 and 1, not {p}")
-    return float(p)
-
-
 def tensor(name: str, value: Tensor, x: Tensor | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -36,7 +26,7 @@ def _is_integer(value: object) -> bool:
 
 
 def integer(value: Any) -> int:
-    """NumPy's become Python's. A symbolic one stays as it is."""
+    """NumPy's and symbolic ones become Python's."""
     return value if isinstance(value, int) else operator.index(value)
 
 
@@ -46,11 +36,8 @@ def dim_list(shared_dims: Sequence[int]) -> tuple[int, ...]:
     return tuple([integer(dim) for dim in shared_dims])
 
 
-def options(
-    key: Tensor | None, x: Tensor, p: float, training: bool, activation: str | None = None, shared_dims: Any = ()
-) -> Drop:
-    """Its p is 0 outside training, and its shared_dims are counted from the front."""
-    p = probability(p)
+def options(key: Tensor | None, p: float, x: Tensor, activation: str | None = None, shared_dims: Any = ()) -> Drop:
+    """Its shared_dims are counted from the front."""
     tensor("x", x)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
@@ -64,7 +51,7 @@ def options(
         if not all(-rank <= dim < rank for dim in dims):
             raise ValueError(f"shared_dims {dims} is out of range for {rank} dimensions")
         dims = tuple(dim for dim in range(rank) if any(dim == given % rank for given in dims))  # `in` misses symbols
-    return Drop(p if training else 0.0, activation, dims)
+    return Drop(p, activation, dims)
 
 
 def droppable(x: Tensor) -> None:
@@ -152,3 +139,21 @@ def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     if len(values) not in (1, axes) or not all(_is_integer(v) and v >= least for v in values):
         raise ValueError(f"{name} must be one or {axes} ints of at least {least}, not {value!r}")
     return tuple([integer(v) for v in values]) * (axes // len(values))
+
+
+def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor | None, scale: Any) -> None:
+    droppable(x)
+    for name, value in (("down", down), ("up", up)):
+        tensor(name, value, x)
+        if not (value.is_floating_point() or value.is_complex()):
+            raise TypeError(f"{name} must have a floating-point dtype, not {value.dtype}")
+    if down.dim() != 2 or x.dim() == 0 or x.size(-1) != down.shape[1]:
+        raise ValueError(f"down must be [rank, x.shape[-1]], not {tuple(down.shape)} for x {tuple(x.shape)}")
+    if up.dim() != 2 or up.shape[1] != down.shape[0]:
+        raise ValueError(f"up must be [outputs, rank], not {tuple(up.shape)} for down {tuple(down.shape)}")
+    if up.dtype != down.dtype and autocast_dtype(x, down) is None:
+        raise TypeError(f"up has dtype {up.dtype}, but down has {down.dtype}")
+    if not isinstance(scale, (float, numbers.Real, Tensor)):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    if base is not None:
+        residual(base, x, up.shape[0])

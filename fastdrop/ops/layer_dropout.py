@@ -1,125 +1,158 @@
 """dropout(activation(layer(x, weight, bias))) + residual, for a Linear or a convolution."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from fastdrop.backends import elementwise, rule
-from fastdrop.backends.library import Conv, Layer, Linear
-from fastdrop.backends.rule import Method
-from fastdrop.ops import dropout
-from fastdrop.ops.casting import cast
-from fastdrop.ops.keeping import Keep, deciding_late
-from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
-from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
+from fastdrop.backends.method import Method
+from fastdrop.ops import dropout, fusable
+from fastdrop.ops.casting import Casts, cast
+from fastdrop.runtime import private, traced
+from fastdrop.runtime.drop import Dims, Drop, memory_order
+from fastdrop.runtime.library import Conv, Layer, Linear
+from fastdrop.runtime.node import at_first_call, bind
+from fastdrop.runtime.op import Op, Operand, Tensors, needs_of
 from fastdrop.runtime.plans import Plan, run
 from fastdrop.runtime.recorder import conform, contiguous, dense, empty
 
 
-@named
+@traced.register
 @dataclass
 class LayerDropout(Op):
-    """With an activation, the second result is its input.
+    """`linear` is the layer's output, which an activation's backward reads.
 
-    With a method, each of the layer's three kernels makes the mask. With none, torch's layer runs with its bias, and
-    the elementwise pass after it sums the bias's gradient.
+    With the library's method, torch's layer runs with its bias, and the elementwise pass after it sums the bias's
+    gradient. With any other, each of the layer's three kernels makes the mask.
     """
 
     layer: Layer
-    method: Method | None
+    method: Method
     dtype: torch.dtype
-    orders: tuple[Dims, Dims]  # of x and the weight
-
-    residual: ClassVar[int | None] = 3
+    input_order: Dims
+    weight_order: Dims
 
     def is_recordable(self, device: torch.device) -> bool:
-        return super().is_recordable(device) and self.method in (None, Method.GEMM)
+        return super().is_recordable(device) and self.method.is_recordable()
 
-    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, residual: Operand) -> list[Tensor]:
-        drop, shape = self.drop, self.layer.output_shape(x, weight)
-        dtypes = [x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype), x.dtype]
-        if self.method is None:
-            saved = conform(self.layer.forward(x, weight, bias), shape, drop.order, x.dtype)
-            out = elementwise.forward(drop, key, saved, dtypes[0], residual=residual, reuses=not drop.activation)
-            return [out, saved] if drop.activation else [out]
-        results = [empty(x, shape, dtype, drop.order) for dtype in dtypes[: 2 if drop.activation else 1]]
-        if drop.backend is not Backend.SHAPES:
-            operands = x, weight, contiguous(bias), dense(residual, drop.order)
-            self.method.kernels().layer_dropout(drop, self.layer, key, operands, *results)
+    def forward(self, key: Tensor, x: Tensor, weight: Tensor, bias: Operand, residual: Operand) -> Tensors:
+        drop, layer = self.drop, self.layer
+        if self.method is Method.LIBRARY:
+            linear = conform(layer.forward(x, weight, bias), layer.output_shape(x, weight), drop.order, self.dtype)
+            dtype = self._output_dtype(residual)
+            out = elementwise.forward(drop, key, linear, dtype, residual=residual, reuses=not drop.activation)
+            return {"out": out, "linear": linear}
+        results = self.empty_results(x, weight, bias, residual)
+        operands = x, weight, contiguous(bias), dense(residual, drop.order)
+        self.method.kernels().layer_dropout(drop, layer, key, operands, *results.values())
         return results
 
-    def kept(self) -> Dims:
-        both = isinstance(self.layer, Conv)
-        return 0 if self.needs[1] or both else -1, 1 if self.needs[0] or both else -1, 5 if self.drop.activation else -1
+    def _output_dtype(self, residual: Operand) -> torch.dtype:
+        return self.dtype if residual is None else torch.promote_types(self.dtype, residual.dtype)
 
-    def backward(self, key: Tensor, grads: Sequence[Any], x: Any, weight: Any, saved: Operand) -> Grads:
-        drop, layer, (for_x, for_weight, for_bias, for_residual) = self.drop, self.layer, self.needs
-        grad, second_order = grads[0], (*grads, None)[1]
-        shapes: Any = layer.operand_shapes(grad, x, weight) if for_x or for_weight else None
-        if self.method is None or drop.backend is Backend.REFERENCE or not (for_weight or (for_x and not for_bias)):
-            masked, grad_bias = self._masked(key, grad, saved, second_order)
-            grad_x = layer.grad_input(masked, weight, shapes[0], self.orders[0]) if for_x else None
-            grad_weight = layer.grad_weight(masked, x, weight) if for_weight else None
-        else:
-            grad_x = empty(grad, shapes[0], self.dtype, self.orders[0]) if for_x else None
-            grad_weight = empty(grad, shapes[1], self.dtype, self.orders[1]) if for_weight else None
-            grad_bias = empty(grad, shapes[1][:1], self.dtype) if for_bias else None
-            if drop.backend is not Backend.SHAPES:
-                operands = dense(grad, drop.order), dense(saved, drop.order), x, weight
-                self.method.kernels().layer_dropout_backward(drop, layer, key, operands, grad_x, grad_weight, grad_bias)
-        return grad_x, grad_weight, grad_bias, grad if for_residual else None
+    def saved(self) -> dict[str, str]:
+        is_conv = isinstance(self.layer, Conv)
+        wanted = {"x": is_conv or "weight" in self.needs, "weight": is_conv or "x" in self.needs}
+        return {name: name for name, is_wanted in (wanted | {"linear": self.drop.activation}).items() if is_wanted}
 
-    def _masked(self, key: Tensor, grad: Tensor, saved: Operand, second_order: Operand) -> tuple[Tensor, Operand]:
-        """The gradients of the layer's output and of its bias."""
-        drop, reuses = self.drop, not self.needs[3]
-        if self.method is None and drop.backend is not Backend.REFERENCE:
-            return elementwise.backward_with_sum(drop, key, grad, self.dtype, x=saved, bias=None, reuses=reuses)
-        masked = elementwise.backward(drop, key, grad, self.dtype, x=saved, reuses=reuses)
-        masked = masked if second_order is None else masked + second_order
-        return masked, self.layer.grad_bias(masked) if self.needs[2] else None
+    def backward(self, key: Tensor, grad: Tensor, x: Any = None, weight: Any = None, linear: Any = None) -> Tensors:
+        drop, needs, reuses = self.drop, self.needs, "residual" not in self.needs
+        if self.needs in ((), ("residual",)):
+            return {}
+        # The weight's kernel sums the bias's gradient.
+        if self.method is not Method.LIBRARY and ("weight" in needs or "bias" not in needs):
+            grads = self.empty_grads(grad, x, weight)
+            operands = dense(grad, drop.order), dense(linear, drop.order), x, weight
+            self.method.kernels().layer_dropout_backward(drop, self.layer, key, operands, *grads.values())
+            return grads
+        if self.method is Method.LIBRARY and "bias" in needs:
+            masked, sums = elementwise.backward_with_sum(
+                drop, key, grad, self.dtype, x=linear, bias=None, reuses=reuses
+            )
+            return self._through_layer(masked, x, weight, sums)
+        return self._through_layer(
+            elementwise.backward(drop, key, grad, self.dtype, x=linear, reuses=reuses), x, weight
+        )
+
+    def _through_layer(self, grad: Tensor, x: Any, weight: Any, grad_bias: Operand = None) -> Tensors:
+        layer, grads = self.layer, {}
+        if "x" in self.needs:
+            grads["x"] = layer.grad_input(grad, weight, layer.operand_shapes(grad, x, weight)[0], self.input_order)
+        if "weight" in self.needs:
+            shape = layer.operand_shapes(grad, x, weight)[1]
+            grads["weight"] = conform(layer.grad_weight(grad, x, weight), shape, self.weight_order, self.dtype)
+        if "bias" in self.needs:
+            grads["bias"] = layer.grad_bias(grad) if grad_bias is None else grad_bias
+        return grads
+
+    def differentiable_backward(
+        self, key: Tensor, grad: Tensor, second: Tensors, x: Any = None, weight: Any = None, linear: Any = None
+    ) -> Tensors:
+        masked = dropout.gradient_through(self.drop, key, grad, linear, self.dtype)
+        return self._through_layer(masked + second["linear"] if "linear" in second else masked, x, weight)
+
+    def empty_results(self, x: Tensor, weight: Tensor, bias: Operand, residual: Operand) -> Tensors:
+        shape, dtypes = self.layer.output_shape(x, weight), {"out": self._output_dtype(residual)}
+        dtypes |= {"linear": self.dtype} if self.drop.activation else {}
+        return {name: empty(x, shape, dtype, self.drop.order) for name, dtype in dtypes.items()}
+
+    def empty_grads(self, grad: Tensor, x: Any = None, weight: Any = None, linear: Any = None) -> Tensors:
+        x_shape, weight_shape = ((), ()) if x is None and weight is None else self.layer.operand_shapes(grad, x, weight)
+        return {
+            "x": empty(grad, x_shape, self.dtype, self.input_order) if "x" in self.needs else None,
+            "weight": empty(grad, weight_shape, self.dtype, self.weight_order) if "weight" in self.needs else None,
+            "bias": empty(grad, (grad.shape[self.drop.bias_dim],), self.dtype) if "bias" in self.needs else None,
+        }
 
 
-def _beside_torch(layer: Layer, drop: Drop, dtype: torch.dtype, adds_bias: bool) -> Plan:
-    apply, options = layer.apply, (drop._replace(order=None, backend=None), True)  # type: ignore[arg-type]
+def _beside_torch(layer: Layer, drop: Drop, dtype: torch.dtype, adds_bias: bool = False) -> Plan:
+    """Torch's own layer, and then a dropout, which may add the bias."""
+    options = drop, True
 
-    def plan(key: Operand, x: Tensor, weight: Tensor, bias: Any, residual: Operand = None) -> Tensor:
+    def plan(key: Operand, p: float, x: Tensor, weight: Tensor, bias: Any, residual: Operand = None) -> Tensor:
         if not adds_bias:
-            return run(dropout.plan_checked, (key, apply(x, weight, bias), residual), options)
+            return run(dropout.plan_checked, key, p, (layer.apply(x, weight, bias), residual, None), options)
         # An activation's backward reads the bias, which stock layers let the caller change.
         own = bias.clone() if drop.activation is not None and bias.dtype is dtype else cast(bias, dtype)
-        return run(dropout.plan_checked, (key, apply(x, weight, None), residual, own), options)
+        return run(dropout.plan_checked, key, p, (layer.apply(x, weight, None), residual, own), options)
 
     return plan
 
 
-def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, residual: Operand, *options: Any) -> Plan:
-    """The options are the layer, the Drop and the Casts."""
-    layer, drop, casts = options
+def plan(
+    key: Operand, x: Tensor, weight: Tensor, bias: Operand, residual: Operand, layer: Layer, drop: Drop, casts: Casts
+) -> Plan:
     backend, dtype = rule.backend_for(drop, key, x, weight, bias, residual), casts.dtype
-    is_vector = bias is not None and bias.shape == weight.shape[:1]
-    if backend in rule.UNFUSED or (bias is not None and not is_vector):
-        return _beside_torch(layer, drop, dtype, False)
+    if backend in rule.UNFUSED or (bias is not None and bias.shape != weight.shape[:1]):
+        return _beside_torch(layer, drop, dtype)
     drop = drop._replace(bias_dim=layer.channel_dim(x)).over(layer.output_order(x, weight), backend)
-    needs = needs_of(x, weight, bias, residual)
+    if rule.must_show_products() or (x.is_cuda and fusable.pays(x, drop.shared_dims)):
+        return _beside_torch(layer, drop, dtype)
+    needs, shape = needs_of(x=x, weight=weight, bias=bias, residual=residual), layer.output_shape(x, weight)
     method = rule.after(drop, layer, x, weight, dtype)
     # cuBLAS adds a Linear's bias for free and before it rounds, which leaves only the sum to us. A compiler should see
     # the GEMM, and autocast casts the weight once for all calls, where this node would at each.
-    shape = layer.output_shape(x, weight)
-    is_free = isinstance(layer, Linear) and x.is_contiguous() and not is_dynamo_compiling()
-    sums = is_free and needs[2] and rule.sums_bias(drop, x, shape, dtype)
-    sums = sums and not (casts.is_cached and 4 * weight.numel() > math.prod(shape))
-    if (method is None and not sums) or (residual is not None and residual.dtype is torch.float64):
-        return _beside_torch(layer, drop, dtype, is_vector and rule.adds_bias(drop, layer, x, dtype))
+    sums_bias = (
+        isinstance(layer, Linear)
+        and not private.is_compiling()
+        and x.is_contiguous()
+        and "bias" in needs
+        and not (casts.is_cached and 4 * weight.numel() > math.prod(shape))
+        and rule.sums_bias(drop, x, shape, dtype)
+    )
+    if (method is Method.LIBRARY and not sums_bias) or (residual is not None and residual.dtype is torch.float64):
+        return _beside_torch(layer, drop, dtype, bias is not None and rule.adds_bias(drop, layer, x, dtype))
 
     orders = (memory_order(x), memory_order(weight)) if isinstance(layer, Conv) else (drop.order, (0, 1))
-    node = deciding_late(lambda x: Keep.INPUT, lambda keep: LayerDropout(drop, needs, layer, method, dtype, orders))
+    node = at_first_call(partial(bind, LayerDropout(drop, needs, layer, method, dtype, *orders)))
 
-    def cast_first(key: Operand, x: Tensor, weight: Tensor, bias: Operand, residual: Operand = None) -> Tensor:
-        return node(key, cast(x, dtype), cast(weight, dtype), bias if bias is None else cast(bias, dtype), residual)
+    def cast_first(
+        key: Operand, p: float, x: Tensor, weight: Tensor, bias: Operand, residual: Operand = None
+    ) -> Tensor:
+        return node(key, p, cast(x, dtype), cast(weight, dtype), cast(bias, dtype), residual)
 
     return cast_first

@@ -1,7 +1,6 @@
 """layer_norm(dropout(x) + residual) over the last `rank` dimensions."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,69 +8,86 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdrop.backends import elementwise, rule, triton
-from fastdrop.ops import checks, dropout
-from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
+from fastdrop.backends import rule
+from fastdrop.ops import checks, dropout, fusable
+from fastdrop.runtime import door, traced
+from fastdrop.runtime.drop import memory_order
 from fastdrop.runtime.node import bind
-from fastdrop.runtime.op import Grads, Op, Operand, named, needs_of
+from fastdrop.runtime.op import Op, Operand, Tensors, needs_of
 from fastdrop.runtime.plans import Plan
 from fastdrop.runtime.recorder import contiguous, dense, empty
 
 
-@named
+@traced.register
 @dataclass
 class DropoutAddNorm(Op):
-    """Its results are the output, the total that was normalised, and each row's mean and reciprocal deviation.
+    """`total` is the sum that was normalised, and `moments` has each row's mean and reciprocal deviation.
 
     x and its gradient are contiguous, but for a swap of the first two of three dimensions.
     """
 
     rank: int
     eps: float
-    dtypes: tuple[Any, ...]  # of x, the weight, the bias and the output
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    bias_dtype: torch.dtype
+    output_dtype: torch.dtype
 
-    def forward(self, key: Tensor, x: Tensor, residual: Tensor, weight: Operand, bias: Operand) -> list[Tensor]:
-        shapes = x.shape, x.shape, (*x.shape[: -self.rank], 2)
-        dtypes = self.dtypes[3], torch.promote_types(x.dtype, residual.dtype), torch.float32
-        results = [empty(x, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        if self.drop.backend is not Backend.SHAPES:
-            operands = dense(x, self.drop.order), *map(contiguous, (residual, weight, bias))
-            triton.kernels("norm").add_norm(self.drop, key, operands, self.eps, results)
+    def forward(self, key: Tensor, x: Tensor, addend: Tensor, weight: Operand, bias: Operand) -> Tensors:
+        from fastdrop.kernels import norm
+
+        results = self.empty_results(x, addend, weight, bias)
+        operands = dense(x, self.drop.order), *map(contiguous, (addend, weight, bias))
+        norm.add_norm(self.drop, key, operands, self.eps, [*results.values()])
         return results
 
-    def kept(self) -> Dims:
-        return 5, 6, 2
+    def saved(self) -> dict[str, str]:
+        return {name: name for name in ("total", "moments", "weight")}
 
-    def backward(self, key: Tensor, grads: Sequence[Any], total: Tensor, moments: Tensor, weight: Any) -> Grads:
-        if self.drop.backend is Backend.REFERENCE:
-            return self._differentiable_backward(key, grads, total, moments, weight)
-        grad, total, moments, weight = map(contiguous, (grads[0], total, moments, weight))
-        results = [
-            empty(grad, total.shape, self.dtypes[0], self.drop.order, grad) if self.needs[0] else None,
-            empty(grad, total.shape, total.dtype, None, total) if self.needs[1] else None,
-            *(empty(grad, total.shape[-self.rank :], self.dtypes[i - 1]) if self.needs[i] else None for i in (2, 3)),
-        ]
-        if self.drop.backend is not Backend.SHAPES:
-            triton.kernels("norm").add_norm_backward(self.drop, key, (grad, total, moments, weight), results)
-        return results
+    def backward(self, key: Tensor, grad: Tensor, total: Tensor, moments: Tensor, weight: Any) -> Tensors:
+        from fastdrop.kernels import norm
 
-    def _differentiable_backward(self, key: Tensor, grads: Any, total: Tensor, moments: Tensor, weight: Any) -> Grads:
-        shape, kept = total.shape[-self.rank :], (*total.shape[: -self.rank], *[1] * self.rank)
-        mean, rstd = (values.reshape(kept).contiguous() for values in moments.detach().unbind(-1))
+        operands = tuple(map(contiguous, (grad, total, moments, weight)))
+        grads = self.empty_grads(*operands)
+        norm.add_norm_backward(self.drop, key, operands, [*grads.values()])
+        return grads
+
+    def differentiable_backward(
+        self, key: Tensor, grad: Tensor, second: Tensors, total: Tensor, moments: Tensor, weight: Any
+    ) -> Tensors:
+        shape, row_shape = total.shape[-self.rank :], (*total.shape[: -self.rank], *[1] * self.rank)
+        mean, rstd = (values.reshape(row_shape).contiguous() for values in moments.detach().unbind(-1))
         scale = moments.new_ones(shape) if weight is None else weight.float()
-        through, *others = torch.ops.aten.native_layer_norm_backward(
-            grads[0].float(), total.float(), shape, mean, rstd, scale, torch.zeros_like(scale), [True] * 3
+        through, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward(
+            grad.float(), total.float(), shape, mean, rstd, scale, torch.zeros_like(scale), [True] * 3
         )
-        through = through if len(grads) == 1 or grads[1] is None else through + grads[1]
-        found = elementwise.backward(self.drop, key, through, self.dtypes[0]), through, *others
-        return [grad if needed else None for grad, needed in zip(found, self.needs, strict=True)]
+        through = through + second["total"] if "total" in second else through
+        grad_x = dropout.gradient_through(self.drop, key, through, None, self.input_dtype)
+        return {"x": grad_x, "addend": through, "weight": grad_weight, "bias": grad_bias}
+
+    def empty_results(self, x: Tensor, addend: Tensor, weight: Operand, bias: Operand) -> Tensors:
+        return {
+            "out": empty(x, x.shape, self.output_dtype),
+            "total": empty(x, x.shape, torch.promote_types(x.dtype, addend.dtype)),
+            "moments": empty(x, (*x.shape[: -self.rank], 2), torch.float32),
+        }
+
+    def empty_grads(self, grad: Tensor, total: Tensor, moments: Tensor, weight: Any) -> Tensors:
+        layouts: dict[str, tuple] = {
+            "x": (total.shape, self.input_dtype, self.drop.order),
+            "addend": (total.shape, total.dtype),
+            "weight": (total.shape[-self.rank :], self.weight_dtype),
+            "bias": (total.shape[-self.rank :], self.bias_dtype),
+        }
+        return {name: empty(grad, *layout) if name in self.needs else None for name, layout in layouts.items()}
 
 
-def plan(key: Operand, x: Tensor, residual: Tensor, weight: Operand, bias: Operand, *options: Any) -> Plan:
-    """The options are normalized_shape, eps, p and training."""
-    drop: Drop = checks.options(key, x, *options[2:])
+def plan(
+    key: Operand, p: float, x: Tensor, residual: Tensor, weight: Operand, bias: Operand, normalized_shape: Any, eps: Any
+) -> Plan:
+    drop = checks.options(key, p, x)
     checks.residual(residual, x)
-    shape, eps = checks.norm(x, residual, weight, bias, *options[:2])
+    shape, eps = checks.norm(x, residual, weight, bias, normalized_shape, eps)
     dtype = torch.promote_types(x.dtype, residual.dtype)
     autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
     # Only on a CPU does torch take float32 parameters with a 16-bit input.
@@ -82,17 +98,26 @@ def plan(key: Operand, x: Tensor, residual: Tensor, weight: Operand, bias: Opera
             return F.layer_norm(total.float(), shape, weight, bias, eps).to(dtype)
         return F.layer_norm(total, shape, weight, bias, eps)
 
-    if drop.p == 0:
-        return lambda key, x, residual, weight, bias: norm(x + residual, weight, bias)
+    if p == 0:
+        return lambda key, p, x, residual, weight, bias: norm(x + residual, weight, bias)
     backend = rule.backend_for(drop, key, x, residual, weight, bias)
     # Attention hands over a [batch, time, width] tensor that lies time first in memory.
     swapped = not x.is_contiguous() and x.dim() == 3 and len(shape) == 1 and x.transpose(0, 1).is_contiguous()
-    if backend not in rule.UNFUSED and (swapped or x.is_contiguous()) and rule.fuses_norm(x, dtype, math.prod(shape)):
-        dtypes = *(None if t is None else t.dtype for t in (x, weight, bias)), torch.float32 if autocast else dtype
-        inputs, drop = (x, residual, weight, bias), drop.over(memory_order(x), backend)
-        return bind(DropoutAddNorm(drop, needs_of(*inputs), len(shape), eps, dtypes), *inputs)
+    has_kernel = backend not in rule.UNFUSED and not fusable.pays(x, ()) and (swapped or x.is_contiguous())
+    if has_kernel and rule.fuses_norm(x, dtype, math.prod(shape)):
+        drop, needs = drop.over(memory_order(x), backend), needs_of(x=x, addend=residual, weight=weight, bias=bias)
+        dtypes = [dtype if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+        op = DropoutAddNorm(drop, needs, len(shape), eps, *dtypes, torch.float32 if autocast else dtype)  # type: ignore[call-arg, misc]
+        return bind(op, x, residual, weight, bias)
     if swapped:  # the sum then lies as the residual does, and the norm need not copy it
-        alone = dropout.plan_checked(key, x, drop, False)
-        return lambda key, x, residual, weight, bias: norm(residual + alone(key, x), weight, bias)
-    added = dropout.plan_checked(key, x, residual, drop, False)
-    return lambda key, x, residual, weight, bias: norm(added(key, x, residual), weight, bias)
+        alone = dropout.plan_checked(key, p, x, None, None, drop, False)
+        return lambda key, p, x, residual, weight, bias: norm(residual + alone(key, p, x, None), weight, bias)
+    added = dropout.plan_checked(key, p, x, residual, None, drop, False)
+    return lambda key, p, x, residual, weight, bias: norm(added(key, p, x, residual), weight, bias)
+
+
+call = door.define(
+    "dropout_add_layer_norm",
+    plan,
+    "Tensor x, Tensor residual, Tensor? weight, Tensor? bias, SymInt[1] normalized_shape, float eps",
+)

@@ -12,6 +12,9 @@ from torch import Tensor
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+# The rate in a recorded launch, for which each call then gives its own. csrc/launch.h knows it by its threshold.
+AT_CALL, _THRESHOLD_AT_CALL = math.inf, 2**62
+
 Dims = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
 
@@ -23,7 +26,6 @@ class Backend(Enum):
     REFERENCE = auto()
     NATIVE = auto()
     TRITON = auto()
-    SHAPES = auto()  # nothing: a compiler wants only the results' shapes
 
 
 class Drop(NamedTuple):
@@ -62,13 +64,23 @@ def strides_in(order: Sequence[int], shape: Sequence[int]) -> Dims:
     return tuple(strides)
 
 
+def probability(p: float, name: str = "p") -> float:
+    try:
+        valid = 0 <= p <= 1
+    except (TypeError, RuntimeError):
+        raise TypeError(f"{name} must be a number, not {type(p).__name__}") from None
+    if not valid:
+        raise ValueError(f"{name} must be between 0 and 1, not {p}")
+    return float(p)
+
+
 def threshold(p: float) -> int:
     """An element is dropped when its 48-bit draw is below this."""
-    return int(p * 2.0**48 + 0.5)
+    return _THRESHOLD_AT_CALL if p == AT_CALL else int(p * 2.0**48 + 0.5)
 
 
 def scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    return 1 / (1 - p) if p < 1 else 1.0 if p == AT_CALL else 0.0
 
 
 def _runs(shape: Sequence[int], order: Dims, shared_dims: Sequence[int]) -> Runs:

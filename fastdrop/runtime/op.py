@@ -1,31 +1,18 @@
-"""What the runtime knows of an op, and its text, by which a compiled graph names it."""
+"""What the runtime knows of an op: its decisions, its two passes, and what it saves between them."""
 
-import copy
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum
-from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from fastdrop.runtime.drop import Backend, Dims, Drop
+from fastdrop.runtime.drop import Backend, Drop
 
 Operand = Tensor | None
 Operands = Sequence[Any]  # tensors, of which those that a call lacks or does not need are None
-Grads = Sequence[Operand]
-Item = TypeVar("Item")
-
-_NAMES: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan, "Backend": Backend, "Drop": Drop}
-
-
-def named(cls: type[Item]) -> type[Item]:
-    """Lets this class appear in an op's text."""
-    _NAMES[cls.__name__] = cls
-    return cls
+Names = tuple[str, ...]
+Tensors = dict[str, Any]  # by name
 
 
 @dataclass
@@ -33,54 +20,64 @@ class Op:
     """Every decision about one autograd node but those that depend on exact sizes.
 
     `forward` and `backward` are written for tensors, and move data only through the functions of `recorder`.
+    An input named "residual" gets the output's gradient as it is.
     """
 
     drop: Drop
-    needs: tuple[bool, ...]  # whether each input gets a gradient
+    needs: Names  # the inputs that get a gradient
+    # The inputs of which backward gets a copy, because the caller may change them. That of x is the result "x_copy".
+    copies: Names = field(default=(), kw_only=True)
 
-    in_place: ClassVar[bool] = False  # the output is the first input
-    residual: ClassVar[int | None] = None  # the input whose gradient is the output's
+    inputs: ClassVar[Names]  # `forward`'s parameters after the key
+    in_place = False  # whether the output is the first input
 
-    def forward(self, key: Tensor, *inputs: Any) -> list[Tensor]:
-        """The output, and then any tensors that are made for backward to keep."""
+    def forward(self, key: Tensor, *inputs: Any, **named: Any) -> Tensors:
+        """The output as "out", and the other results that `saved` names."""
         raise NotImplementedError
 
-    def kept(self) -> Dims:
-        """What backward is given, counted over the inputs and then forward's results. -1 stands for None."""
+    def saved(self) -> dict[str, str]:
+        """For each parameter of `backward` that it needs, the input or result to save."""
         raise NotImplementedError
 
-    def backward(self, key: Tensor, grads: Sequence[Any], *kept: Any) -> Grads:
-        """Each input's gradient. Only the reference is given gradients for more than the output."""
+    def backward(self, key: Tensor, grad: Tensor, *unused: Any, **saved: Any) -> Tensors:
+        """The gradients of the inputs in `needs`, which may be fewer than forward was planned for."""
+        raise NotImplementedError
+
+    def differentiable_backward(
+        self, key: Tensor, grad: Tensor, second: Tensors, *unused: Any, **saved: Any
+    ) -> Tensors:
+        """`backward` in ops that autograd and vmap can follow. `second` has the other results' gradients."""
+        raise NotImplementedError
+
+    def empty_results(self, *inputs: Any, **named: Any) -> Tensors:
+        """Unwritten tensors laid out as `forward`'s results. Under a compiler, this is the fake implementation."""
+        raise NotImplementedError
+
+    def empty_grads(self, grad: Tensor, *unused: Any, **saved: Any) -> Tensors:
+        """The same for `backward`."""
         raise NotImplementedError
 
     def is_recordable(self, device: torch.device) -> bool:
         return self.drop.backend is Backend.NATIVE or device.type == "cuda"
 
-    def using(self, backend: Backend) -> "Op":
-        other = copy.copy(self)
-        other.drop = self.drop.over(self.drop.order, backend)
-        return other
+    def at_rate(self, p: float) -> Self:
+        """A plan serves many rates, so its op holds only a nominal one."""
+        return self if self.drop.p in (0, p) else replace(self, drop=self.drop._replace(p=p))
+
+    def sources(self) -> dict[str, str]:
+        """`saved`, with the copies in place of their originals."""
+        saved = self.saved() if self.needs else {}
+        return {name: f"{source}_copy" if source in self.copies else source for name, source in saved.items()}
+
+    def results(self) -> Names:
+        return "out", *[source for source in self.sources().values() if source not in ("out", *self.inputs)]
+
+    def in_order(self, grad: Tensor, grads: Tensors) -> list[Operand]:
+        """A gradient or None for each input."""
+        return [None if name not in self.needs else grad if name == "residual" else grads[name] for name in self.inputs]
 
 
-def needs_of(*inputs: Operand) -> tuple[bool, ...]:
-    return tuple([torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs])
-
-
-def describe(value: Any) -> str:
-    """An expression for the value. Dynamo can trace this, and specialises on each number."""
-    if isinstance(value, (Op, tuple)):
-        fields = value if isinstance(value, tuple) else [getattr(value, name) for name in value.__match_args__]
-        name = "" if type(value) is tuple else type(value).__name__
-        return name + "(" + "".join([describe(field) + "," for field in fields]) + ")"
-    if isinstance(value, Enum):
-        return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, (int, float)) and is_dynamo_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
-
-        value = guard_scalar(value)
-    return f"'{value}'" if isinstance(value, str) else f"{value}"
-
-
-@lru_cache(maxsize=1024)
-def parse(text: str) -> Op:
-    return eval(text, {"__builtins__": {}}, _NAMES)
+def needs_of(**inputs: Operand) -> Names:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return ()
+    return tuple(name for name, tensor in inputs.items() if tensor is not None and tensor.requires_grad)

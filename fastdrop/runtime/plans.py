@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from fastdrop.runtime import forcing, private
 from fastdrop.runtime.private import form
 
-# It takes the planner's tensors. It must not hold on to those that the planner saw.
+# plan(key, p, *tensors). It must not hold on to the tensors that its planner saw, nor drop at the rate that it saw.
 Plan = Callable[..., Any]
 
 MOST_PLANS = 4096
@@ -20,7 +20,7 @@ _lock = threading.Lock()
 
 
 def _signature(*tensors: Any) -> object:
-    """All that a plan may depend on but the options; None if no kernel could read the tensors."""
+    """All that a plan may depend on but the rate and the options; None if the call must be planned anew."""
     found: Any = private.settings()
     if found is None:
         return None
@@ -37,17 +37,21 @@ def _signature(*tensors: Any) -> object:
 signature: Callable[..., object] = _signature  # the loader puts the runtime's here
 
 
-@private.never_compiled  # by itself, that is: Dynamo traces it from its caller, or else leaves the whole call eager
-def run(planner: Callable[..., Plan], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    """planner(*tensors, *options)(*tensors), with the planner called once for each signature."""
-    if is_dynamo_compiling():
-        return planner(*tensors, *options)(*tensors)
-    entry = planner, options, signature(*tensors), _forced() if forcing.blocks else None
+@private.never_compiled
+def run(planner: Callable[..., Plan], key: Any, p: float, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """planner(key, p, *tensors, *options)(key, p, *tensors), with the planner called once for each signature.
+
+    All rates within one tenth share a plan, whose planner is shown the middle of that tenth. A rate of 0 stays 0.
+    """
+    if is_dynamo_compiling():  # what `door` leaves to Dynamo
+        return planner(key, p, *tensors, *options)(key, p, *tensors)
+    nominal = p and (p * 10 // 1 + 0.5) / 10 if p < 1 else 0.95
+    entry = planner, nominal, options, signature(key, *tensors), _forced() if forcing.blocks else None
     try:
         plan = _plans[entry]
     except (KeyError, TypeError):
         plan = None
-    return (plan or _plan(entry, tensors))(*tensors)
+    return (plan or _plan(entry, key, tensors))(key, p, *tensors)
 
 
 def _forced() -> object:
@@ -55,19 +59,17 @@ def _forced() -> object:
     return forcing.forced(), torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
-def _plan(entry: tuple, tensors: tuple[Any, ...]) -> Plan:
-    planner, options, found, forced = entry
+def _plan(entry: tuple, key: Any, tensors: tuple[Any, ...]) -> Plan:
+    planner, p, options, found, forced = entry
     if found is None or any(isinstance(option, Tensor) for option in options):  # a tensor can change
-        return planner(*tensors, *options)
-    entry = planner, tuple(tuple(option) if type(option) is list else option for option in options), found, forced
+        return planner(key, p, *tensors, *options)
+    entry = planner, p, tuple([tuple(option) if type(option) is list else option for option in options]), found, forced
     try:
         plan = _plans.get(entry)
     except TypeError:  # an option cannot be hashed
-        return planner(*tensors, *options)
+        return planner(key, p, *tensors, *options)
     if plan is None:
-        # A selective checkpoint counts ops, and its second run would lack the views that a planner looks at.
-        with private.unseen_by_modes():
-            plan = planner(*tensors, *options)
+        plan = planner(key, p, *tensors, *options)
         with _lock:
             _plans[entry] = plan
             if len(_plans) > MOST_PLANS:

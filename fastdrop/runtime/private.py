@@ -67,24 +67,22 @@ def overrides_functions(cls: type[Tensor]) -> bool:
 
 # Tensors.
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 # Any of these marks a tensor whose values are not simply in its memory: sparse, batched, lazily negated...
 _OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
 _dispatch_keys = _C._dispatch_keys
 is_fake = torch._subclasses.fake_tensor.is_fake
-lazy_clone = torch._lazy_clone
-_is_lazily_cloned = _C._is_cow_tensor  # type: ignore[attr-defined]
 suggest_memory_format = torch._prims_common.suggest_memory_format
 _storage_address = _C._data_address  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel may read this tensor's memory."""
-    if type(tensor) not in _PLAIN_TYPES:
-        return not is_dynamo_compiling() and is_stand_in(tensor)
-    if is_dynamo_compiling():
-        return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided and not tensor.is_nested
+    if is_dynamo_compiling():  # it traces a planner only for calls that no kernel serves
+        return False
+    if type(tensor) not in PLAIN_TYPES:
+        return is_compiled(tensor)
     return not _dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
 
 
@@ -92,12 +90,12 @@ def _address(tensor: Tensor) -> int:
     return _storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
 
 
-address = getattr(Tensor, "const_data_ptr", _address)  # data_ptr() would copy a lazily cloned tensor
+address = getattr(Tensor, "const_data_ptr", _address)  # data_ptr() would copy a caller's lazy clone
 
 
 def form(tensor: Any) -> tuple[Any, ...] | None:
     """A tensor's layout and device. None unless its values lie in its memory, judged much faster than by `is_plain`."""
-    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
         return None
     try:
         start = address(tensor)
@@ -106,33 +104,12 @@ def form(tensor: Any) -> tuple[Any, ...] | None:
         return None
 
 
-def was_written_to(tensor: Tensor) -> bool:
-    return tensor._version > 0
+def version(tensor: Tensor) -> int:
+    return tensor._version
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    base = tensor._base
-    return tensor if base is None else base
-
-
-def has_other_holder(tensor: Tensor) -> bool:
-    """Whether anything holds this memory but the tensor's Python object, its base, and the op that made it.
-
-    Nothing tells a DLPack export from another holder. A later export parts a lazy clone from the tensor.
-    """
-    if _is_lazily_cloned(tensor):
-        return False
-    base = base_of(tensor)
-    is_view = base is not tensor
-    if tensor._use_count() > 1 or base._use_count() > 1 + is_view:  # type: ignore[attr-defined]
-        return True
-    others = _C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2 - is_view
-    if others != 1:
-        return others > 0
-    maker = base.grad_fn
-    saved: Any = getattr(maker, "_raw_saved_result", None) or getattr(maker, "_raw_saved_output", None)
-    result = getattr(saved, "data", None)  # under a hook, whatever that packed
-    return not (isinstance(result, Tensor) and _C._is_alias_of(result, tensor))  # type: ignore[attr-defined]
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 # What is going on around a call.
@@ -143,17 +120,15 @@ keep_gpu_busy = torch.cuda._sleep
 mode_count = _C._len_torch_dispatch_stack
 _is_in_transform = _C._are_functorch_transforms_active
 _is_included, _PRE_DISPATCH = _C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PreDispatch
-unseen_by_modes = _C._DisableTorchDispatch
 _is_jit_tracing = _C._is_tracing
 _is_deterministic = _C._get_deterministic_algorithms
 without_autocast = _C._DisableAutocast
 is_any_autocast_on = _C._is_any_autocast_enabled
-_top_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 
 def is_traced() -> bool:
     """Whether a compiler or a dispatch mode, such as selective checkpointing, must see each op that runs."""
-    return is_dynamo_compiling() or mode_count() > 0
+    return mode_count() > 0
 
 
 def is_transformed() -> bool:
@@ -167,20 +142,19 @@ def is_plain_backward() -> bool:
     return not (is_seen or _is_in_transform() or forward_ad._current_level >= 0)
 
 
-def saved_tensor_hook_owner() -> str | None:
-    """The module that defines the pack hook in force, if one is."""
-    pair = _top_hooks(False)
-    return None if pair is None else getattr(pair[0], "__module__", None) or ""
+def is_counting_flops() -> bool:
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack() if mode_count() else ()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def settings() -> tuple[Any, ...] | None:
-    """The state that a plan may depend on; None under a transform or a trace."""
-    if _is_in_transform() or forward_ad._current_level >= 0 or _is_jit_tracing() or _is_included(_PRE_DISPATCH):
+    """The state that a plan may depend on; None under a transform, a trace or a dispatch mode."""
+    if is_transformed() or mode_count() or _is_jit_tracing() or _is_included(_PRE_DISPATCH):
         return None
     casts = is_any_autocast_on() and [
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     ]
-    return torch.is_grad_enabled(), _is_deterministic(), mode_count(), casts and tuple(casts)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _is_deterministic(), casts and tuple(casts)
 
 
 # The compiler.
@@ -196,39 +170,33 @@ def constant(function: Function) -> Function:
 
 @constant  # in torch 2.11, Dynamo takes torch.compiler.is_exporting() for true in any compilation
 def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or _is_included(_PRE_DISPATCH)
+    """Whether a graph is being made that someone else will run, and perhaps differentiate."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or _is_included(_PRE_DISPATCH):
+        return True
+    modes = _C._TorchDispatchModeKey
+    if not mode_count() or _C._get_dispatch_mode(modes.PROXY) is None:
+        return False
+    # make_fx. Only in torch.compile's own trace, which is functional, has autograd had its turn.
+    return torch._guards.CompileContext.try_get() is None or _C._get_dispatch_mode(modes.FUNCTIONAL) is None
 
 
-def surely(condition: Any) -> bool:
-    """False where the answer depends on a size that a compiler cannot know, as that of a masked selection."""
-    if not is_dynamo_compiling():
-        return bool(condition)
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
-
-    return guard_or_false(condition)
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing, in Dynamo or below it."""
+    is_below = not is_dynamo_compiling() and mode_count() > 0 and torch._guards.CompileContext.try_get() is not None
+    return (is_below or is_dynamo_compiling()) and not is_exporting()
 
 
-_answers: list[bool] = []
-
-
-def _look_for_input(context: Any) -> None:
-    examples = [node.meta.get("example_value") for node in context.graph().find_nodes(op="placeholder")]
-    tensor = context.get_local("tensor").as_fake()
-    is_alias = _C._is_alias_of  # type: ignore[attr-defined]
-    _answers.append(not any(isinstance(given, Tensor) and is_alias(given, tensor) for given in examples))
-
-
-@constant
-def _answer() -> bool:
-    return _answers.pop()
+def is_compiled(tensor: Tensor) -> bool:
+    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor."""
+    if type(tensor) not in (torch._subclasses.FakeTensor, FunctionalTensor) or not is_compiling():
+        return False
+    return tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_made_in_graph(tensor: Tensor) -> bool:
-    """Under Dynamo, whether the graph may keep this: it writes to nothing that it keeps, but its caller may."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_look_for_input)
-    return _answer()
+    """Of a tensor under torch.compile. An input of the graph has no history there, or one that only raises."""
+    maker = (tensor if tensor._base is None else tensor._base).grad_fn
+    return maker is not None and "Error" not in maker.name()
 
 
 @constant
@@ -239,17 +207,6 @@ def memory_budget() -> float:
 
 def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
-
-
-def bypass_dispatcher(op: Any, kernel: Callable[..., Any], is_safe: Callable[..., bool]) -> Any:
-    """Lets calls of the op go straight to its Python kernel. Getting there would cost more than running it."""
-    dispatch = op._op
-
-    def call(*arguments: Any, **named: Any) -> Any:
-        return kernel(*arguments) if not named and is_safe(*arguments) else dispatch(*arguments, **named)
-
-    op._op = call
-    return op
 
 
 # Kernels over torch's own ops.
@@ -295,16 +252,6 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def is_stand_in(tensor: Tensor) -> bool:
-    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor whose sizes it can guard."""
-    if type(tensor) not in (torch._subclasses.FakeTensor, FunctionalTensor) or is_exporting():
-        return False
-    is_strided = tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided and not tensor.is_nested
-    if not is_strided or torch._guards.CompileContext.try_get() is None:
-        return False
-    return not torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(tensor)
-
-
 def is_known(condition: bool) -> bool:
     """Whether a condition on symbolic sizes holds for all that the graph will serve."""
     return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
@@ -331,9 +278,12 @@ def is_traced_for_inductor(tensor: Tensor) -> bool:
     return is_compiling and is_fake and is_strided and not is_exporting()
 
 
-def example_of(size: Any) -> int | None:
-    """A size's value in the call that is being compiled, with no guard on it. None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+def example_size(size: Any) -> int:
+    """A size's value in the call that is being compiled, with no guard on it. It is 0 if it depends on data.
+
+    So it may only choose between ways that are right for every size.
+    """
+    return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from torch import Tensor
 from fastdrop.runtime.drop import Dims
 from fastdrop.runtime.private import address, current_stream
 
-Key = Tensor | int  # a number where the host knows it
 Constant = Callable[[object], str]  # gives a value a name in the function's source
 
 
@@ -91,7 +90,7 @@ class Kernel(NamedTuple):
 
     def line(self, name: Constant) -> str:
         addresses = ", ".join("0" if slot < 0 else f"address(s{slot})" for slot in self.operands)
-        return f"{name(self.launch)}(key, key_address, where, {addresses})"
+        return f"{name(self.launch)}(key_address, p, where, {addresses})"
 
 
 STEPS = Allocate, Conform, Call, Kernel  # in the order of the C++ runtime's
@@ -120,7 +119,7 @@ class Program(NamedTuple):
     device: torch.device
 
     def in_python(self) -> Callable[..., list[Any]]:
-        """run(key, *inputs). A loop over the steps would cost as much as a small kernel's launch."""
+        """run(key, p, *inputs). A loop over the steps would cost as much as a small kernel's launch."""
         scope: dict[str, Any] = {"empty_strided": torch.empty_strided, "address": address, "laid_out": laid_out}
         scope |= {"device": self.device, "find_where": where(self.device)}
 
@@ -129,9 +128,8 @@ class Program(NamedTuple):
             return text
 
         lines = [
-            f"def run(key, {_names(range(self.input_count))}):",
-            "where, key_address, held = find_where(), 0, key",
-            "if type(key) is not int: key, key_address = -1, address(held)",
+            f"def run(key, p, {_names(range(self.input_count))}):",
+            "where, key_address = find_where(), address(key)",
         ]
         for _, step, frees in self.steps:
             lines += [step.line(name), *(f"del s{slot}" for slot in set(frees))]

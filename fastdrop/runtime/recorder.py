@@ -1,4 +1,4 @@
-"""Turns an op's forward or backward into a Program, by running its code on stand-ins for tensors.
+"""Turns an op's forward or backward into a Program, by running its code on Buffers in place of tensors.
 
 That code is written for tensors. It moves data only through the functions at the end of this file, which do the work
 at once when they are given real ones.
@@ -73,6 +73,7 @@ class Recorder:
         self.device, self.input_count = device, 0
         self.layouts: list[Any] = []
         self.steps: list[tuple[Step, Sequence[int]]] = []  # each with the slots that it uses
+        self.borrowed: set[int] = set()  # the slots that may hold the memory of an input
 
     def buffer(self, layout: Layout | None) -> Any:
         self.layouts.append(layout)
@@ -81,6 +82,7 @@ class Recorder:
     def inputs(self, layouts: Sequence[Layout | None]) -> list[Any]:
         """Here a layout of None is an operand that is absent."""
         self.input_count = len(self.layouts) + len(layouts)
+        self.borrowed.update(range(self.input_count))
         return [buffer if buffer.layout else None for buffer in map(self.buffer, layouts)]
 
     def key(self) -> Any:
@@ -90,6 +92,7 @@ class Recorder:
         """A view costs a step only here: a kernel takes the address of its base."""
         if buffer is not None and buffer.is_view:
             buffer = call(_AS_STRIDED, Buffer(self, buffer.slot, None), buffer.shape, buffer.strides)
+            self.borrowed.add(buffer.slot)
         return -1 if buffer is None else buffer.slot
 
     def finish(self, results: Sequence[Any]) -> Program:
@@ -111,7 +114,7 @@ def is_recording(tensor: object) -> bool:
     return isinstance(tensor, Buffer)
 
 
-def rehearsal(like: Any, work: Callable[[], object]) -> Callable[[], object]:
+def benchmark_fn(like: Any, work: Callable[[], object]) -> Callable[[], object]:
     """Something that does the work at each call, for timing. While recording, it does so on tensors of its own."""
     if not isinstance(like, Buffer):
         return work
@@ -121,7 +124,7 @@ def rehearsal(like: Any, work: Callable[[], object]) -> Callable[[], object]:
     read = {slot for _, used in recorder.steps for slot in used if 0 <= slot < known}
     recorder.steps[:0] = [(Allocate(slot, recorder.layouts[slot], -1), [slot]) for slot in read]
     program, recorder.steps = recorder.finish([])._replace(input_count=0), earlier
-    return partial(program.in_python(), 0)
+    return partial(program.in_python(), torch.zeros(1, dtype=torch.int64, device=like.device), 0.1)
 
 
 def empty(like: Any, shape: Sequence[int], dtype: torch.dtype, order: Dims | None = None, donor: Any = None) -> Any:
@@ -131,6 +134,8 @@ def empty(like: Any, shape: Sequence[int], dtype: torch.dtype, order: Dims | Non
         return like.new_empty_strided(shape, strides, dtype=dtype)
     layout = Layout(tuple(shape), strides, dtype)
     buffer, giver = like.recorder.buffer(layout), -1 if donor is None else donor.slot
+    if like.device.type == "cuda" and giver in like.recorder.borrowed:
+        giver = -1  # another stream may still read it, and holds no reference
     like.recorder.steps.append((Allocate(buffer.slot, layout, giver), (buffer.slot, giver)))
     return buffer
 
@@ -143,6 +148,8 @@ def conform(tensor: Any, shape: Sequence[int], order: Sequence[int], dtype: torc
     if tensor.layout and layout.describes(tensor):
         return tensor
     source, buffer = tensor.recorder.slot_of(tensor), tensor.recorder.buffer(layout)
+    if source in tensor.recorder.borrowed:
+        tensor.recorder.borrowed.add(buffer.slot)
     tensor.recorder.steps.append((Conform(buffer.slot, layout, source), (buffer.slot, source)))
     return buffer
 
@@ -174,6 +181,5 @@ def issue(launch: Callable[..., None], key: Any, operands: Sequence[Any]) -> Non
         slots = tuple(-1 if operand is None else operand.slot for operand in operands)
         key.recorder.steps.append((Kernel(launch, slots), slots))
     else:
-        launch(
-            -1, address(key), where(key.device)(), *[0 if tensor is None else address(tensor) for tensor in operands]
-        )
+        addresses = [0 if tensor is None else address(tensor) for tensor in operands]
+        launch(address(key), 0.0, where(key.device)(), *addresses)  # it holds its own rate

@@ -1,112 +1,131 @@
-"""An op's two passes as ops of torch's, for a compiler or a dispatch mode to see. Each plans itself when it runs."""
+"""An op's two passes as ops of torch's, for a compiler or a dispatch mode to see.
 
-from collections.abc import Callable, Sequence
+The schemas list the op's tensors and then its fields. The kernels plan when they run, so one graph serves every size.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from fastdrop.runtime import extension, loader, plans, private
-from fastdrop.runtime.drop import Backend, Dims
-from fastdrop.runtime.op import Grads, Op, Operand, describe, parse
+from fastdrop.runtime.drop import Dims
+from fastdrop.runtime.library import Conv, Layer, Linear
+from fastdrop.runtime.op import Names, Op, Operand, Tensors
 from fastdrop.runtime.recorder import Recorder, layout_of
 
-_LIBRARY = torch.library.Library("fastdrop", "DEF")
-Pass = Callable[..., list[Tensor]]
+LIBRARY = torch.library.Library("fastdrop", "FRAGMENT")
+_SCHEMA_TYPES: dict[Any, str] = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    float | None: "float?",
+    str | None: "str?",
+    torch.dtype: "ScalarType",
+    Dims: "int[]",
+    Names: "str[]",
+    Layer: "int[]",  # a convolution's geometry, or nothing for a Linear
+}
+_fields: dict[type, dict[str, Any]] = {}  # the annotations of each op, and of the named tuples among its fields
+_saved_names: dict[type, Names] = {}  # `backward`'s parameters after the gradient
 
 
-def _forward(op: Op, key: Tensor, *inputs: Operand) -> list[Tensor]:
-    return op.forward(key, *inputs)
+def _declared(name: str, kind: Any) -> list[str]:
+    if kind in _SCHEMA_TYPES or issubclass(kind, Enum):
+        return [f"{_SCHEMA_TYPES.get(kind, 'str')} {name}"]
+    hints = get_type_hints(kind)
+    _fields[kind] = {field: hints[field] for field in inspect.signature(kind).parameters}
+    return [entry for field in _fields[kind].items() for entry in _declared(*field)]
 
 
-def _backward(op: Op, key: Tensor, grad: Tensor, *kept: Operand) -> list[Tensor]:
-    grads = op.backward(key, [grad], *kept)
-    return [grads[i] for i, needed in enumerate(op.needs) if needed and i != op.residual]  # type: ignore[misc]
+def flattened(value: Any) -> list[Any]:
+    """An op as the arguments that its schemas declare."""
+    if isinstance(value, (Linear, Conv)):
+        return [[*value.stride, *value.padding, *value.dilation, value.groups] if isinstance(value, Conv) else []]
+    if type(value) in _fields:
+        return [argument for name in _fields[type(value)] for argument in flattened(getattr(value, name))]
+    return [value.name if isinstance(value, Enum) else list(value) if isinstance(value, tuple) else value]
 
 
-def _as_planned(plan: plans.Plan, *tensors: Operand) -> list[Tensor]:
+def _rebuilt(kind: Any, arguments: Iterator[Any]) -> Any:
+    if kind in _fields:
+        return kind(**{name: _rebuilt(field, arguments) for name, field in _fields[kind].items()})
+    value = next(arguments)
+    if kind == Layer:
+        axes = len(value) // 3
+        return Conv(*[tuple(value[i * axes : (i + 1) * axes]) for i in range(3)], value[-1]) if value else Linear()
+    return kind[value] if kind not in _SCHEMA_TYPES else tuple(value) if isinstance(value, list) else value
+
+
+def _returned_grads(op: Op) -> list[str]:
+    """An op of torch's may not return an argument, as the residual's gradient is."""
+    return [name for name in op.needs if name != "residual"]
+
+
+def _forward(op: Op, key: Operand, *inputs: Operand) -> list[Tensor]:
+    results = op.empty_results(*inputs) if key is None else op.forward(key, *inputs)
+    return [results[name] for name in op.results()]
+
+
+def _backward(op: Op, key: Operand, grad: Tensor, *saved: Operand) -> list[Tensor]:
+    grads = op.empty_grads(grad, *saved) if key is None else op.backward(key, grad, *saved)
+    return [grads[name] for name in _returned_grads(op)]
+
+
+def _without_history(run: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
     """The Function gives the results their history, and the op has fixed their dtypes."""
     with torch.no_grad(), private.without_autocast():
-        return plan(*tensors)
+        return run(*arguments)
 
 
-def _register(work: Pass, name: str) -> Callable[[str, Tensor, Sequence[Operand]], list[Tensor]]:
-    def plan(key: Tensor, *arguments: Any) -> plans.Plan:
-        if torch.is_grad_enabled() or private.is_any_autocast_on():
-            with torch.no_grad(), private.without_autocast():
-                return partial(_as_planned, plan(key, *arguments))
-        *tensors, text = arguments
-        op, recorder = parse(text), Recorder(key.device)
+def _define(cls: type[Op], name: str, work: Callable[..., list[Tensor]], tensors: Names) -> None:
+    """`work` takes the op, the key and the tensors. Given no key, it only allocates."""
+    count = len(tensors)
+
+    def plan(key: Tensor, _p: float, *arguments: Any) -> plans.Plan:
+        op = _rebuilt(cls, iter(arguments[count:]))
         if extension.MISSING or not op.is_recordable(key.device):
-            return lambda *tensors: work(op, *tensors)
-        program = recorder.finish(work(op, recorder.key(), *recorder.inputs([layout_of(t) for t in tensors])))
-        return runtime.bind_program(program) if (runtime := loader.runtime()) else program.in_python()
+            return lambda key, _p, *tensors: _without_history(work, op, key, *tensors)
+        recorder = Recorder(key.device)
+        buffers = recorder.inputs([layout_of(tensor) for tensor in arguments[:count]])
+        program = recorder.finish(_without_history(work, op, recorder.key(), *buffers))
+        runtime = loader.runtime()
+        return runtime.bind_program(program) if runtime else partial(_without_history, program.in_python())
 
-    def fake(text: str, key: Tensor, tensors: Sequence[Operand]) -> list[Tensor]:
-        return work(parse(text).using(Backend.SHAPES), key, *tensors)
+    def kernel(key: Tensor, *arguments: Any) -> list[Tensor]:
+        fields = tuple([tuple(value) if type(value) is list else value for value in arguments[count:]])
+        return plans.run(plan, key, 0.0, arguments[:count], fields)  # the rate is among the fields
 
-    def kernel(text: str, key: Tensor, tensors: Sequence[Operand]) -> list[Tensor]:
-        return plans.run(plan, (key, *tensors), (text,))
+    def fake(_key: Tensor, *arguments: Any) -> list[Tensor]:
+        return work(_rebuilt(cls, iter(arguments[count:])), None, *arguments[:count])
 
-    def is_unseen(text: str, key: Tensor, tensors: Sequence[Operand]) -> bool:
-        return not private.mode_count() and plans.signature(key, *tensors) is not None
-
-    _LIBRARY.define(f"{name}(str op, Tensor key, Tensor?[] tensors) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fastdrop::{name}", fake, lib=_LIBRARY)
-    return private.bypass_dispatcher(getattr(torch.ops.fastdrop, name).default, kernel, is_unseen)
-
-
-forward, backward = _register(_forward, "forward"), _register(_backward, "backward")
+    declared = ", ".join(["Tensor key", *[f"Tensor? {tensor}" for tensor in tensors], *_declared("", cls)])
+    LIBRARY.define(f"{name}({declared}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastdrop::{name}", fake, lib=LIBRARY)
 
 
-def _refuse_create_graph(_grad: Tensor) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("a compiled fastdrop op has no double backward; call it outside torch.compile")
+def register[Class: type[Op]](cls: Class) -> Class:
+    """Defines fastdrop::<class>Forward and fastdrop::<class>Backward."""
+    _self, _key, *inputs = inspect.signature(cls.forward).parameters
+    _self, _key, _grad, *saved = inspect.signature(cls.backward).parameters
+    cls.inputs, _saved_names[cls] = tuple(inputs), tuple(saved)
+    _define(cls, f"{cls.__name__}Forward", _forward, cls.inputs)
+    _define(cls, f"{cls.__name__}Backward", _backward, ("grad", *saved))
+    return cls
 
 
-def _first_order_only(out: Tensor) -> None:
-    """Dynamo traces backward without history, and its eager backend would lose second-order terms in silence."""
-    if out.requires_grad:
-        out.register_hook(_refuse_create_graph)
+def forward(op: Op, key: Tensor, inputs: Sequence[Operand]) -> list[Tensor]:
+    return getattr(torch.ops.fastdrop, f"{type(op).__name__}Forward").default(key, *inputs, *flattened(op))
 
 
-_LIBRARY.define("first_order_only(Tensor out) -> ()")
-_LIBRARY.impl("first_order_only", _first_order_only, "CompositeImplicitAutograd")  # so other backends trace it away
-first_order_only = torch.ops.fastdrop.first_order_only.default
-
-
-def _needs_reference(grads: Grads, kept: Grads) -> bool:
-    """Whether this backward is itself differentiated or batched, which no kernel supports."""
-    if torch.is_grad_enabled() or private.is_transformed() or any(grad is not None for grad in grads[1:]):
-        return True
-    return not all(t is None or private.is_plain(t) or private.is_fake(t) for t in (grads[0], *kept))
-
-
-class Passes(NamedTuple):
-    """An op for any sizes and layouts, in constants that Dynamo can hold."""
-
-    text: str
-    kept: Dims
-    needs: tuple[bool, ...]
-    residual: int | None
-
-    def results(self, key: Tensor, *inputs: Operand) -> list[Tensor]:
-        return forward(self.text, key, list(inputs))
-
-    def gradients(self, key: Tensor, grads: Grads, kept: Grads) -> Grads:
-        if grads[0] is None:
-            return [None] * len(self.needs)
-        if not is_dynamo_compiling() and _needs_reference(grads, kept):
-            grads = [grad if grad is None or grad.layout is torch.strided else grad.to_dense() for grad in grads]
-            return parse(self.text).using(Backend.REFERENCE).backward(key, grads, *kept)
-        found = list(backward(self.text, key, [grads[0], *kept]))
-        return [
-            None if not need else grads[0] if i == self.residual else found.pop(0) for i, need in enumerate(self.needs)
-        ]
-
-
-def passes_of(op: Op) -> Passes:
-    return Passes(describe(op), op.kept(), op.needs, op.residual)
+def backward(op: Op, key: Tensor, grad: Tensor, saved: Tensors) -> Tensors:
+    if not (names := _returned_grads(op)):
+        return {}
+    run = getattr(torch.ops.fastdrop, f"{type(op).__name__}Backward").default
+    grads = run(key, grad, *[saved.get(name) for name in _saved_names[type(op)]], *flattened(op))
+    return dict(zip(names, grads, strict=True))

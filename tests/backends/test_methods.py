@@ -11,7 +11,7 @@ from torch import nn
 
 import fastdrop
 from fastdrop.backends import rule
-from fastdrop.backends.rule import Method
+from fastdrop.backends.method import Method
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 ACTIVATIONS = [None, None, "relu", "gelu", "gelu_tanh", "silu"]

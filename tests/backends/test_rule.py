@@ -5,8 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from fastdrop.backends import native, rule, triton
-from fastdrop.backends.library import Conv, Linear
 from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.library import Conv, Linear
 
 Method = rule.Method
 BF16, FP32 = torch.bfloat16, torch.float32

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdrop.runtime.drop import Dims
-from fastdrop.runtime.op import named
 from fastdrop.runtime.private import suggest_memory_format
 from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, empty
@@ -35,7 +34,6 @@ def _is_tf32(weight: Tensor, settings: Any) -> bool:
     return weight.is_cuda and weight.dtype is torch.float32 and settings.fp32_precision == "tf32"
 
 
-@named
 class Linear(NamedTuple):
     def output_shape(self, x: Tensor, weight: Tensor) -> Dims:
         return (*x.shape[:-1], weight.shape[0])
@@ -84,7 +82,6 @@ class Linear(NamedTuple):
         return sum_to_dim(rows(grad), 1)
 
 
-@named
 class Conv(NamedTuple):
     """A batched convolution with zero padding that is equal on both sides."""
 
