@@ -8,6 +8,7 @@ from torch.fx import Proxy
 
 from fastdrop import functional
 from fastdrop.ops import checks
+from fastdrop.runtime.drop import probability
 
 # For each rank of input that a channel dropout takes without complaint, the dimensions that share a decision.
 _CHANNEL_DIMS: dict[type, dict[int, tuple[int, ...]]] = {
@@ -43,7 +44,7 @@ class Dropout(nn.Dropout):
     shared_dims: tuple[int, ...] = ()
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, shared_dims: Sequence[int] = ()) -> None:
-        super().__init__(checks.probability(p), inplace)
+        super().__init__(probability(p), inplace)
         self.shared_dims = checks.dim_list(shared_dims)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ class Dropout1d(nn.Dropout1d):
     """nn.Dropout1d: one decision for each channel of each sample."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__(checks.probability(p), inplace)
+        super().__init__(probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
         return _drop_channels(self, nn.Dropout1d, input)
@@ -69,7 +70,7 @@ class Dropout2d(nn.Dropout2d):
     """nn.Dropout2d: one decision for each channel of each sample."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__(checks.probability(p), inplace)
+        super().__init__(probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
         return _drop_channels(self, nn.Dropout2d, input)
@@ -79,7 +80,7 @@ class Dropout3d(nn.Dropout3d):
     """nn.Dropout3d: one decision for each channel of each sample."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__(checks.probability(p), inplace)
+        super().__init__(probability(p), inplace)
 
     def forward(self, input: Tensor) -> Tensor:
         return _drop_channels(self, nn.Dropout3d, input)

@@ -108,12 +108,6 @@ def kernels(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[CPU, TRITON])
-def skipping_kernels(request, monkeypatch):
-    """The backends that can leave dropped channels out."""
-    yield from _enter(request.param, monkeypatch)
-
-
 @pytest.fixture(params=[TRITON])
 def triton_target(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)

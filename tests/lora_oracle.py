@@ -9,7 +9,6 @@ from oracle import Masked, assert_as_exact, error_of, results, widen
 import fastdrop
 from fastdrop import functional
 from fastdrop.ops import lora
-from fastdrop.runtime.plans import run
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 SCALE = 1.7
@@ -31,7 +30,7 @@ def operands(device="cpu", dtype=F32, adapter=None, rank=4, extras="residual", s
 def ours(x, down, up, residual=None, up_bias=None, weight=None, bias=None, *, p=0.3, key=None):
     if up_bias is None and weight is None:
         return functional.dropout_lora(x, down, up, p=p, scale=SCALE, residual=residual, key=key)
-    return run(lora.plan, (key, x, down, up, residual, up_bias, weight, bias), (SCALE, p, True))  # as PEFT's rule does
+    return lora.call(key, p, True, (x, down, up, residual, up_bias, weight, bias), (SCALE, True))  # as PEFT's rule does
 
 
 def stock(drop, x, down, up, residual=None, up_bias=None, weight=None, bias=None):

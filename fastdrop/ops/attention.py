@@ -105,7 +105,7 @@ def _plan_kernel(
     # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as a cache
     # does. Only a value that needs no cast, no reshaping and no repeating of heads is saved as it is.
     is_saved = value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1]
-    is_saved = is_saved and value.requires_grad and not private.is_view(value)
+    is_saved = is_saved and needs != ("value",)
     copies = "query", "keys", *([] if is_saved else ["value"]), *([] if attn_mask is None else ["attn_mask"])
     orders = [_row_order(tensor, 4) for tensor in (query, keys, value)]
     op = Attention(Drop(p).over(order, Backend.NATIVE), needs, softmax, *orders, copies=copies if needs else ())

@@ -1,4 +1,4 @@
-"""On a GPU a call skips only if it draws its own key, because the host does not know one that is given."""
+"""A call that draws its own key takes another way to the kernel than one that is given a key."""
 
 import oracle
 import torch

@@ -79,11 +79,6 @@ def elementwise_on_gpu(rng):
     return elementwise(rng, "cuda", 96)
 
 
-def gathered_columns(rng):
-    case = linear(rng, "dropout_linear", "cuda", [F16, BF16], (2, 8200), range(4096, 4300, 16), range(4096, 4300, 16))
-    return *case, {"p": rng.uniform(0.5, 0.9), "shared_dims": (0, 1)}
-
-
 def masked_tiles(rng):
     op, sizes = rng.choice(["dropout_linear", "linear_dropout"]), (range(4096, 4300, 16), range(8, 65, 8))
     case = linear(rng, op, "cuda", [F16, BF16], (rng.randint(4096, 5000),), *sizes[:: 1 if op[0] == "d" else -1])
@@ -99,10 +94,9 @@ def masked_tiles(rng):
             (skipped_columns, Method.SKIP, 1, 6, []),
             (skipped_channels, Method.SKIP_CONV, 1, 5, []),
             (narrow, Method.NARROW, 1, 5, []),
-            (elementwise, None, 6, 16, []),
-            (gathered_columns, Method.SKIP, 0, 4, GPU),
+            (elementwise, Method.LIBRARY, 6, 16, []),
             (masked_tiles, Method.GEMM, 0, 6, GPU),
-            (elementwise_on_gpu, None, 0, 16, GPU),
+            (elementwise_on_gpu, Method.LIBRARY, 0, 16, GPU),
         ]
         for seed in range(seeds)
     ],
@@ -134,4 +128,4 @@ def test_a_16_bit_convolution_gets_all_its_channels(picked, shape, dilation):
     grad = torch.randn_like(outs[0])
     actual, expected = ((out, *torch.autograd.grad(out, leaves, grad)) for out in outs)
     torch.testing.assert_close(actual, expected)
-    assert picked == {None}
+    assert picked == {Method.LIBRARY}

@@ -1,4 +1,4 @@
-"""A Linear that leaves dropped features out, with torch's indexing and with the Triton gather."""
+"""A Linear that leaves dropped features out."""
 
 from functools import partial
 
@@ -7,15 +7,10 @@ import torch
 from drawn import leave_keys_to_the_op
 from oracle import check, operands
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop import functional
 from fastdrop.backends import rule, skip
-from fastdrop.kernels import launch
-from fastdrop.ops.dropout_layer import DropoutLayer
-from fastdrop.runtime.op import parse
-from fastdrop.runtime.traced import _backward
 
 
 @pytest.fixture
@@ -29,8 +24,8 @@ def groups(monkeypatch):
 
 
 @pytest.fixture
-def skipping(skipping_kernels, groups):
-    yield skipping_kernels.device
+def skipping(runner, groups):
+    yield runner.device
     assert groups
 
 
@@ -52,8 +47,7 @@ def test_a_mask_for_each_group_of_rows(groups, shared_dims, activation, bias):
 
 @pytest.mark.parametrize("wanted", ["x", "weight"])
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_one_gradient_with_a_transposed_weight(skipping, monkeypatch, wanted, activation):
-    monkeypatch.setattr(launch, "NARROW_OFFSETS", 0)
+def test_one_gradient_with_a_transposed_weight(skipping, wanted, activation):
     tensors = operands("dropout_linear", skipping, width=300, outputs=35, rows=(40,))
     tensors["weight"] = tensors["weight"].t().contiguous().t()
     tensors = {name: tensor.detach().requires_grad_(name == wanted) for name, tensor in tensors.items()}
@@ -79,16 +73,6 @@ def test_checkpoint(skipping, reentrant):
     assert all(map(torch.equal, plain, gradients(partial(checkpoint, use_reentrant=reentrant))))
 
 
-@pytest.mark.parametrize("passes", [(False, False), (True, False), (False, True)], ids=str)
-@pytest.mark.parametrize("activation", [None, "gelu"])
-def test_either_pass_may_give_way_to_the_elementwise_one(groups, monkeypatch, passes, activation):
-    """As it does where the key is on a GPU: in a CUDA graph's capture, or under a dispatch mode."""
-    skips = iter(passes)
-    monkeypatch.setattr(DropoutLayer, "_method_for", lambda op, key: op.method if next(skips) else None)
-    check("dropout_linear", operands("dropout_linear"), 0.5, (0, 1), activation=activation)
-    assert len(groups) == sum(passes)
-
-
 def test_compute_dtype(skipping):
     tensors = operands("dropout_linear", skipping, torch.float16)
     tensors["x"] = tensors["x"].detach().float().requires_grad_()
@@ -103,17 +87,13 @@ def test_a_dropped_channel_is_never_read(skipping):
     assert all(t.isfinite().all() for t in (out, *torch.autograd.grad(out.sum(), list(tensors.values()))))
 
 
-def test_the_cpu_does_only_the_kept_arithmetic(monkeypatch):
-    monkeypatch.setattr(rule, "_skipping_pays", lambda *arguments: True)
-    monkeypatch.setattr("fastdrop.runtime.private.is_traced", lambda: False)
-    monkeypatch.setattr(
-        "fastdrop.runtime.traced.backward", lambda text, *rest: _backward(parse(text), rest[0], *rest[1])
-    )  # let the counter see inside the op
+def test_only_the_kept_arithmetic_is_done(groups):
     tensors, key = operands("dropout_linear", width=100, rows=(8,)), fastdrop.new_key("cpu")
-    with FlopCounterMode(display=False) as counter:
+    with torch.profiler.profile(with_flops=True) as profile:
         functional.dropout_linear(**tensors, key=key, shared_dims=(0,)).sum().backward()
+    flops = sum(event.flops for event in profile.events() if "mm" in event.name)
     kept = fastdrop.keep_mask(tensors["x"], 0.5, key, (0,))[0].sum().item()
-    assert kept <= counter.get_total_flops() / (3 * 2 * 16 * 8) < kept + skip.CPU_MULTIPLE
+    assert kept <= flops / (3 * 2 * 16 * 8) < kept + skip.MULTIPLE
 
 
 def test_backward_under_autocast(skipping):

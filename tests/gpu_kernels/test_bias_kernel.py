@@ -20,7 +20,7 @@ dtypes = pytest.mark.parametrize(
 @pytest.fixture
 def summing(triton_target, monkeypatch, launches):
     """A device on which torch's layer runs beside the pass, and a check afterwards that the kernel ran."""
-    monkeypatch.setattr(rule, "after", lambda *arguments: None)
+    monkeypatch.setattr(rule, "after", lambda *arguments: rule.Method.LIBRARY)
     yield triton_target.device
     assert "bias_backward_kernel" in {name for name, _, _ in launches}
 
@@ -73,7 +73,7 @@ def test_a_bias_changed_between_the_passes(summing, op):
 
 @ops
 def test_second_derivatives(triton_target, monkeypatch, op):
-    monkeypatch.setattr(rule, "after", lambda *arguments: None)
+    monkeypatch.setattr(rule, "after", lambda *arguments: rule.Method.LIBRARY)
     tensors, key = small(op, triton_target.device), fastdrop.new_key(triton_target.device)
 
     def second():
@@ -101,7 +101,7 @@ def test_under_a_dispatch_mode_with_a_wider_residual(summing):
 
 
 def test_a_ragged_width_leaves_the_sum_to_torch(triton_target, monkeypatch, launches):
-    monkeypatch.setattr(rule, "after", lambda *arguments: None)
+    monkeypatch.setattr(rule, "after", lambda *arguments: rule.Method.LIBRARY)
     check("conv_dropout", images(triton_target.device, torch.float32, (2, 4, 3, 3), 8, (1, 1)))
     assert {name for name, _, _ in launches} == {"elementwise_kernel"}
 

@@ -66,8 +66,8 @@ def test_each_tile_over_several_parts(triton_target, each_tile, adapter, rank):
 @pytest.mark.slow
 @pytest.mark.parametrize("p", [0, 0.3])
 @pytest.mark.parametrize("extras", ["residual up_bias", "weight bias"])
-def test_each_subset_of_gradients(skipping_kernels, extras, p):
-    tensors = operands(skipping_kernels.device, F16, F32, extras=extras, shape=(5, 16), outputs=16)
+def test_each_subset_of_gradients(kernels, extras, p):
+    tensors = operands(kernels.device, F16, F32, extras=extras, shape=(5, 16), outputs=16)
     for wanted in itertools.product([False, True], repeat=len(tensors)):
         if any(wanted):
             pairs = zip(tensors.items(), wanted, strict=True)
@@ -89,8 +89,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["x", "down", "up", "residual", "weight", "grad"])
-def test_layouts(skipping_kernels, name, layout):
-    tensors = operands(skipping_kernels.device, F16, extras="weight" if name == "weight" else "residual")
+def test_layouts(kernels, name, layout):
+    tensors = operands(kernels.device, F16, extras="weight" if name == "weight" else "residual")
     if name != "grad":
         tensors[name] = LAYOUTS[layout](tensors[name].detach()).requires_grad_(name != "weight")
     check(tensors, fused=None, grad=(lambda out: LAYOUTS[layout](torch.randn_like(out))) if name == "grad" else None)

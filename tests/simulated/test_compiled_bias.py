@@ -13,7 +13,7 @@ pytestmark = pytest.mark.torch_version
 @in_both_dtypes((None, (), 24), ("relu", (0,), 8), ("gelu", (), 136))
 def test_bias_by_columns(simulator, monkeypatch, case, dtype):
     activation, shared_dims, outputs = case
-    monkeypatch.setattr(rule, "after", lambda *arguments: None)
+    monkeypatch.setattr(rule, "after", lambda *arguments: rule.Method.LIBRARY)
     tensors = operands("linear_dropout", dtype=dtype, outputs=outputs, rows=(70,), residual=False)
     check("linear_dropout", tensors, shared_dims=shared_dims, activation=activation)
     assert "bias_backward_kernel" in names(simulator)
@@ -21,12 +21,6 @@ def test_bias_by_columns(simulator, monkeypatch, case, dtype):
 
 @in_both_dtypes(("relu", ()), (None, (2, 3)))
 def test_bias_by_planes(simulator, monkeypatch, case, dtype):
-    monkeypatch.setattr(rule, "after", lambda *arguments: None)
+    monkeypatch.setattr(rule, "after", lambda *arguments: rule.Method.LIBRARY)
     check("conv_dropout", images("cpu", dtype, (3, 4, 7, 5), 3, (2, 2)), shared_dims=case[1], activation=case[0])
     assert "bias_backward_kernel" in names(simulator)
-
-
-@in_both_dtypes(None, "gelu")
-def test_gather(simulator, case, dtype):
-    check("dropout_linear", operands("dropout_linear", dtype=dtype, width=144, rows=(35,)), 0.5, (0,), activation=case)
-    assert names(simulator) == {"gather_kernel"}
