@@ -189,7 +189,8 @@ def test_a_read_only_cache_or_no_compiler(machine, bits, variables, cause):
 def test_a_failed_build_is_tried_again_only_on_request(machine, bits):
     lines, errors = machine.run("in_children(1, train); train()", BROKEN="1")
     assert lines == [f"Python {bits}"] * 2 and machine.builds() == 1 and ".log" in errors
-    assert any(line.startswith("Plans run in the C++ runtime") for line in machine.run(None)[0])
+    lines, _ = machine.run(None, TRITON_INTERPRET="0")  # the self-check, without the slow interpreter
+    assert any(line.startswith("Plans run in the C++ runtime") for line in lines) and machine.builds() == 2
 
 
 @slow
@@ -200,6 +201,7 @@ x, key = torch.frombuffer(bytearray(b"????" * 200_000), dtype=torch.float32), fa
 drop = lambda size: fastdrop.functional.dropout(x[:size], key=key).numpy().tobytes()
 sizes = 20_000, 200_000
 expected = list(map(drop, sizes))
+import warnings; warnings.filterwarnings("ignore", ".* is multi-threaded, use of fork")  # Python's, at any such fork
 in_children(1, lambda: print(list(map(drop, sizes)) == expected, flush=True))
 """
     assert machine.run(code, OMP_NUM_THREADS="2") == (["True"], "")
