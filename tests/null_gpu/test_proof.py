@@ -298,7 +298,8 @@ def test_one_compiled_graph_follows_each_verdict(failing, children, warned, fres
 
 
 @pytest.mark.torch_version
-def test_compiled_dropout_under_enable_is_checked(children, warned, fresh_compiler, disabled_afterwards):
+def test_compiled_dropout_under_enable_is_checked(children, warned, fresh_compiler, disabled_afterwards, monkeypatch):
+    monkeypatch.setattr(torch._functorch.config, "activation_memory_budget", 0.5)
     children.verdicts = dict.fromkeys(ELEMENTWISE, Verdict("planted"))
     fastdrop.enable()
     step = torch.compile(lambda x: torch.nn.functional.dropout(x), fullgraph=True, backend="aot_eager")
