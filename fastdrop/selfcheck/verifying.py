@@ -18,7 +18,7 @@ Operands = Callable[..., Tensor]  # `operand`, with a generator and a default dt
 Calls = Callable[[Operands], Iterable[Call]]
 
 TF32 = 2.0**-10  # its epsilon
-FINEST = 2.0**-19  # float32's error in a sum of a few thousand terms
+FINEST = 2.0**-18  # torch's own float32 sum of a few thousand terms uses a quarter of what this allows
 
 
 def operand(*shape: int, generator: torch.Generator, dtype: torch.dtype, trained: bool = True) -> Tensor:

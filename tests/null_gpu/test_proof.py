@@ -204,6 +204,7 @@ def test_the_self_check_replaces_verdicts_and_needs_no_child(children, monkeypat
     children.verdicts["norm"] = Verdict("planted")
     assert not proof.holds("norm", CUDA, BF16)
     children.verdicts = {"bias": Verdict("planted"), "LoRA": Verdict("the GPU is busy", is_final=False)}
+    monkeypatch.setattr(loader, "load", lambda again: loader.runtime())  # or it would be built into the empty cache
     monkeypatch.setattr(Family, "check", lambda *_: Verdict(None))
     assert selfcheck.main() == 1 and set(re.findall("FAILED in the (.*) kernels", capsys.readouterr().out)) == {"bias"}
     restart()
