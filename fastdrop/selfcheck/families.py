@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ P = 0.7  # few enough terms are kept for one wrong mask bit to show in a sum
 ROWS, COLUMNS = 531, 528  # no tile divides them, and a sum along either is pipelined and split
 HALF = torch.float16, torch.bfloat16
 SINGLE = *HALF, torch.float32
+Named = dict[str, Any]  # arguments of a call
 
 
 class Family(NamedTuple):
@@ -59,7 +60,7 @@ def _bias(new: Operands) -> Iterator[Call]:
     Not with ReLU, whose slope could flip when the layer's output is rounded.
     """
     for shape, activation in (((ROWS, 8, 1, 1, 1), None), ((5, 8, 2, 4, 13), "silu")):
-        layer = {"weight": new(136, 8, 1, 1, 1, trained=False), "bias": new(136)}
+        layer: Named = {"weight": new(136, 8, 1, 1, 1, trained=False), "bias": new(136)}
         yield partial(functional.conv_dropout, x=new(*shape), **layer, p=P, activation=activation)
 
 
@@ -70,7 +71,12 @@ def _cpu_bias(new: Operands) -> Iterator[Call]:
 def _norm(new: Operands) -> Iterator[Call]:
     """Several rows for each program; and one, beside float32 as under autocast."""
     for width, others in ((96, new), (1040, partial(new, dtype=torch.float32))):
-        operands = {"x": new(67, width), "residual": others(67, width), "weight": others(width), "bias": others(width)}
+        operands: Named = {
+            "x": new(67, width),
+            "residual": others(67, width),
+            "weight": others(width),
+            "bias": others(width),
+        }
         yield partial(functional.dropout_add_layer_norm, **operands, normalized_shape=width, p=P)
 
 
@@ -84,21 +90,21 @@ def _after_linear(new: Operands) -> Iterator[Call]:
 
 def _lora(new: Operands, rank: int = 16, mixed: bool = False) -> Iterator[Call]:
     adapter = partial(new, dtype=torch.float32) if mixed else new
-    operands = {"x": new(ROWS, COLUMNS), "down": adapter(rank, COLUMNS), "up": adapter(144, rank)}
+    operands: Named = {"x": new(ROWS, COLUMNS), "down": adapter(rank, COLUMNS), "up": adapter(144, rank)}
     yield partial(functional.dropout_lora, **operands, residual=new(ROWS, 144), p=P, scale=1 / 64)
 
 
 def _skipping(new: Operands) -> Iterator[Call]:
     """Large enough for the rule to skip the dropped channels."""
     yield partial(functional.dropout_linear, x=new(ROWS, COLUMNS), weight=new(512, COLUMNS), p=P, shared_dims=(0,))
-    layer = {"weight": new(112, 64, 3, 3), "bias": new(112), "padding": 1}
+    layer: Named = {"weight": new(112, 64, 3, 3), "bias": new(112), "padding": 1}
     yield partial(functional.dropout_conv, x=new(6, 64, 16, 17), **layer, p=P, shared_dims=(2, 3))
 
 
 def _attention(new: Operands) -> Iterator[Call]:
     """The small scale gives every key enough weight for its mask bit to show."""
     for mask in ({"is_causal": True}, {"attn_mask": new(37, 45, trained=False) / 4}):
-        operands = {"query": new(2, 3, 37, 24), "keys": new(2, 3, 45, 24), "value": new(2, 3, 45, 24)}
+        operands: Named = {"query": new(2, 3, 37, 24), "keys": new(2, 3, 45, 24), "value": new(2, 3, 45, 24)}
         yield partial(functional.scaled_dot_product_attention, **operands, **mask, dropout_p=P, scale=1 / 32)
 
 
