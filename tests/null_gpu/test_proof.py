@@ -204,6 +204,7 @@ def test_the_self_check_replaces_verdicts_and_needs_no_child(children, monkeypat
     children.verdicts["norm"] = Verdict("planted")
     assert not proof.holds("norm", CUDA, BF16)
     children.verdicts = {"bias": Verdict("planted"), "LoRA": Verdict("the GPU is busy", is_final=False)}
+    monkeypatch.setattr(loader, "load", lambda again: loader.runtime())  # or it would be built into the empty cache
     monkeypatch.setattr(Family, "check", lambda *_: Verdict(None))
     assert selfcheck.main() == 1 and set(re.findall("FAILED in the (.*) kernels", capsys.readouterr().out)) == {"bias"}
     restart()
@@ -298,7 +299,8 @@ def test_one_compiled_graph_follows_each_verdict(failing, children, warned, fres
 
 
 @pytest.mark.torch_version
-def test_compiled_dropout_under_enable_is_checked(children, warned, fresh_compiler, disabled_afterwards):
+def test_compiled_dropout_under_enable_is_checked(children, warned, fresh_compiler, disabled_afterwards, monkeypatch):
+    monkeypatch.setattr(torch._functorch.config, "activation_memory_budget", 0.5)
     children.verdicts = dict.fromkeys(ELEMENTWISE, Verdict("planted"))
     fastdrop.enable()
     step = torch.compile(lambda x: torch.nn.functional.dropout(x), fullgraph=True, backend="aot_eager")
