@@ -31,7 +31,7 @@ def linear(device="cpu", **config):
     "config", [{}, {"use_rslora": True}, {"lora_bias": True}, {"bias": "all"}, {"lora_dropout": 0.0}], ids=str
 )
 def test_one_node_gives_pefts_values(config, monkeypatch):
-    monkeypatch.setattr("fastdrop.ops.lora.UNMASKED_FROM", 0)
+    monkeypatch.setattr("fastdrop.backends.rule.UNMASKED_FROM", 0)
     case = linear(**config)
     assert_converts(case)
     assert is_one_node(case())

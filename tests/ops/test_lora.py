@@ -25,7 +25,7 @@ TYPES += [tuple(BF16 if dtype is F16 else dtype for dtype in row) for row in TYP
 
 @pytest.fixture(autouse=True)
 def _fused_at_any_size(monkeypatch):
-    monkeypatch.setattr(lora, "UNMASKED_FROM", 0)
+    monkeypatch.setattr(rule, "UNMASKED_FROM", 0)
 
 
 def fuses(target, *dtypes):
