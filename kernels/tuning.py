@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,6 @@ from fastdrop.runtime.private import keep_gpu_busy
 from fastdrop.runtime.recorder import rehearsal
 
 _SCATTERED = SCATTERED.value
-Result = TypeVar("Result")
 Loaded = tuple[Tensor, Tensor | None, Tensor]  # what the loop reads: an operand, a saved tensor beside it, the other
 
 
@@ -118,7 +117,7 @@ def split(
     return cdiv(steps, each), each * step
 
 
-def tuned(
+def tuned[Result](
     role: str, constants: dict[str, Any], sizes: tuple[int, int, int], loaded: Loaded, run: Callable[[Tile], Result]
 ) -> Result:
     """run(tile) with the best tile. `sizes` are the rows, the dropped tensor's columns and the third dimension."""
@@ -134,7 +133,7 @@ def tuned(
 _best: dict[Hashable, Tile] = {}
 
 
-def fastest(case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], like: Tensor) -> Result:
+def fastest[Result](case: Hashable, candidates: Sequence[Tile], run: Callable[[Tile], Result], like: Tensor) -> Result:
     """Times the candidates once for each case. `run` must not change its inputs."""
     # Timing waits for the GPU, which a capture forbids, and its outcome sets the order of the sums.
     if len(candidates) == 1 or not like.is_cuda or torch.are_deterministic_algorithms_enabled():

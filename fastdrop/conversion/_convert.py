@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from types import CellType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -13,8 +13,6 @@ from fastdrop.conversion._checkpointing import is_checkpointing
 from fastdrop.conversion._table import try_rules
 from fastdrop.conversion.classes import stock_of, subclass
 from fastdrop.dropouts import TWINS, converted_forward
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_fastdrop_converted"  # a stored model may hold a converted dropout as fastdrop's twin with this mark
 _MADE_BY_TYPE = ("__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
@@ -110,7 +108,7 @@ def _converted_class(module: nn.Module, stock: Any, rules: Callable) -> type:
     return subclass(stock, match) if match else stock
 
 
-def convert(model: Model) -> Model:
+def convert[Model: nn.Module](model: Model) -> Model:
     """Makes the model's dropouts run in fastdrop's kernels, fused where possible. Changes it in place and returns it.
 
     The tree of modules, the class of each dropout, the state_dict, the Parameters and the generators stay as they are.
@@ -128,7 +126,7 @@ def convert(model: Model) -> Model:
     return model
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """Undoes `convert`. Changes the model in place and returns it."""
     check_model(model)
     swap = _swapper()

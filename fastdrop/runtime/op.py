@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,12 +17,11 @@ from fastdrop.runtime.drop import Backend, Dims, Drop
 Operand = Tensor | None
 Operands = Sequence[Any]  # tensors, of which those that a call lacks or does not need are None
 Grads = Sequence[Operand]
-Item = TypeVar("Item")
 
 _NAMES: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan, "Backend": Backend, "Drop": Drop}
 
 
-def named(cls: type[Item]) -> type[Item]:
+def named[Item](cls: type[Item]) -> type[Item]:
     """Lets this class appear in an op's text."""
     _NAMES[cls.__name__] = cls
     return cls

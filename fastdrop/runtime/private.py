@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch._functorch.config
@@ -181,10 +181,8 @@ def settings() -> tuple[Any, ...] | None:
 
 # The compiler.
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def constant(function: Function) -> Function:
+def constant[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -284,7 +282,7 @@ def forget_dispatch(op: Any) -> None:
     op._dispatch_cache.clear()
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.disable, without its import of Dynamo and its cost at each call."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
