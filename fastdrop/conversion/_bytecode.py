@@ -2,13 +2,16 @@
 
 import dis
 import inspect
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import dropwhile
 from types import CodeType
 
-_HANDLERS = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
+# The compiler inlines these builtins around a generator, behind an `is` that checks that the name is not rebound.
+_INLINED = ("<built-in function all>", "<built-in function any>", "tuple", "list", "set")
 _UNSEEN = {
     "STORE_GLOBAL": "writes to the global {}",
     "DELETE_GLOBAL": "deletes the global {}",
@@ -43,9 +46,17 @@ def instructions(code: CodeType) -> dict[int, dis.Instruction]:
 
 def _variables(step: dis.Instruction, verb: str) -> tuple[str, ...]:
     """Those that the instruction may LOAD or STORE. From Python 3.13 on, one instruction can name two."""
-    if f"{verb}_FAST" not in step.opname and step.opname != f"{verb}_DEREF":
-        return ()
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    verbs = re.findall(r"(LOAD|STORE)_(?:FAST|DEREF)", step.opname)
+    names = step.argval if len(verbs) > 1 else (step.argval,)
+    return tuple(name for name, done in zip(names, verbs, strict=False) if done == verb)
+
+
+def _loads_none(step: dis.Instruction) -> bool:
+    return step.opname in _CONSTANT_LOADS and step.argval is None
+
+
+def _loads_inlined_builtin(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_COMMON_CONSTANT" and step.argrepr in _INLINED
 
 
 def _note_none_test(line: Line, operand: dis.Instruction, between: list[dis.Instruction]) -> None:
@@ -65,12 +76,10 @@ def _keyword_got(code: CodeType, steps: list[dis.Instruction], at: int) -> tuple
     uses = [index for index, step in enumerate(steps) if name in _variables(step, "LOAD") + _variables(step, "STORE")]
     if name is None or name in code.co_cellvars or len(uses) != 1 or not steps[at].opname.startswith("CALL"):
         return None
-    call = [step for step in steps[uses[0] + 1 : at] if step.opname not in ("PRECALL", "EXTENDED_ARG")]
+    call = [step for step in steps[uses[0] + 1 : at] if step.opname != "EXTENDED_ARG"]
     values = [step.argval for step in call]
-    is_get = (
-        values[:1] == ["get"] and values[2:] in ([], [None]) and {step.opname for step in call[1:]} == {"LOAD_CONST"}
-    )
-    return (name, values[1]) if is_get else None
+    is_get = len(call) > 1 and values[0] == "get" and values[2:] in ([], [None])
+    return (name, values[1]) if is_get and all(step.opname in _CONSTANT_LOADS for step in call[1:]) else None
 
 
 @lru_cache(256)
@@ -81,14 +90,15 @@ def scan(code: CodeType) -> dict[int | None, Line]:
     lines: dict[int | None, Line] = defaultdict(Line)
     for at, step in enumerate(steps):
         line = lines[numbers.get(step.offset)]
-        if step.opname in _HANDLERS:  # no path would enter the handler
+        if step.opname == "PUSH_EXC_INFO":  # no path would enter the handler
             raise Unseen("has a `try` or `with` block")
         if step.opname in _UNSEEN:
             line.unseen = _UNSEEN[step.opname].format(step.argval)
         elif step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars:
             line.unseen = f"writes to the enclosed variable {step.argval}"
-        elif step.opname == "IS_OP" and (steps[at - 1].opname, steps[at - 1].argval) != ("LOAD_CONST", None):
-            line.unseen = "compares objects with `is`"
+        elif step.opname == "IS_OP" and not _loads_none(steps[at - 1]):
+            if not _loads_inlined_builtin(steps[at - 1]):
+                line.unseen = "compares objects with `is`"
         elif step.opname == "IS_OP" or step.opname.endswith("_NONE"):
             source = at - 1 - (step.opname == "IS_OP" or steps[at - 1].opname == "EXTENDED_ARG")
             line, between = lines[numbers.get(steps[source].offset)], steps[source + 1 : at + 1]

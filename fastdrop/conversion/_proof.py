@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fastdrop.conversion._bytecode import Unseen, instructions
 from fastdrop.conversion._checkpointing import without_checkpointing
 from fastdrop.conversion._inlining import steps_of
-from fastdrop.conversion._symbolic import Trace
+from fastdrop.conversion._symbolic import Trace, signature
 from fastdrop.conversion._symbols import ANY_KEYWORD, CONSTANTS, LENGTHS, Step, Symbol, show
 from fastdrop.sequential import FunctionalDropout, chain, is_stock
 
@@ -27,7 +27,7 @@ class Mismatch(Exception):
 
 def parameters(function: Callable) -> list[inspect.Parameter]:
     """Those after `self`, without **kwargs."""
-    return [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD][1:]
+    return [p for p in signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD][1:]
 
 
 class Proof(NamedTuple):
@@ -236,7 +236,7 @@ def prove(cls: Any, assumed: Callable) -> Proof:
     required = tuple(p.name for p in parameters(assumed) if p.default is p.empty)
     if (names := tuple(p.name for p in parameters(forward)))[: len(arguments)] != arguments:
         raise Mismatch(f"its forward takes ({', '.join(names)}) where the rule takes ({', '.join(arguments)})")
-    passes_on = inspect.getfullargspec(assumed).varkw is not None
+    passes_on = inspect.getargs(assumed.__code__).varkw is not None
     # A default for an argument that the class requires lets the rule take None there.
     always = [p.name for p in parameters(forward)[: len(arguments)] if p.default is p.empty or p.name in required]
     optional = [*arguments[len(always) :], *([ANY_KEYWORD] if passes_on else [])]

@@ -10,11 +10,12 @@ from typing import Any
 _OWNERS = ("F", "functional", "torch")
 _FUNCTIONS = ("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d")
 _ATTENTION_RATES = ("dropout", "attention_dropout", "dropout_prob")
+_FILLERS = ("PUSH_NULL", "EXTENDED_ARG")  # where they stand depends on the version of Python
 
 
 @lru_cache(256)
 def _pairs(code: CodeType | None) -> list[tuple[Any, Any]]:
-    values = [step.argval for step in dis.get_instructions(code)] if code else []
+    values = [step.argval for step in dis.get_instructions(code) if step.opname not in _FILLERS] if code else []
     return list(pairwise(name for value in values for name in (value if isinstance(value, tuple) else (value,))))
 
 

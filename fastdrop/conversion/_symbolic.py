@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from fastdrop.conversion._bytecode import Unseen, scan
 from fastdrop.conversion._symbols import ANY_KEYWORD, ANYONE, CONSTANTS, LENGTHS, SELF, Log, Symbol, real, show
 
-__all__ = ["LENGTHS", "Symbol", "Trace", "real"]
+__all__ = ["LENGTHS", "Symbol", "Trace", "real", "signature"]
 
 # Builtins that reach a symbol only through its methods. Types, such as tuple and the exceptions, do too.
 _TRANSPARENT = (all, any, iter, max, min, next, repr, setattr, sorted, sum)
@@ -34,6 +34,12 @@ _QUERIES = (
 )
 # Functions of other files that are followed, because they call a method that they are given.
 _FOLLOWED = (("transformers.pytorch_utils", "apply_chunking_to_forward"),)
+
+signature: Callable[[Callable], inspect.Signature] = inspect.signature
+if sys.version_info >= (3, 14):  # annotations are evaluated on demand, and may name what only a type checker imports
+    from annotationlib import Format
+
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 
 
 class _Self(Symbol):
@@ -87,7 +93,8 @@ class _Scope(dict):
         self.trace, self.home = trace, home
 
     def __missing__(self, name: str) -> Any:
-        return self.trace.lift(self.home[name] if name in self.home else vars(builtins)[name], name, self.home)
+        # Indexing the globals would leave a lazy import unresolved.
+        return self.trace.lift(eval(name, self.home), name, self.home)
 
 
 def _strings(value: Any) -> set[str]:
@@ -103,7 +110,7 @@ def _dropout_arguments(input: Any, p: Any = 0.5, training: Any = True, inplace: 
 
 
 def _signature(function: _Outside) -> inspect.Signature:
-    return inspect.signature(partial(*function._call.args))
+    return signature(partial(*function._call.args))
 
 
 class Trace(Log):

@@ -98,6 +98,8 @@ WRONG = {
     "product's strides": ("return x * y", "return y * x", "returns x * y where the rule returns y * x"),
     "None from a call": ("a = self.f(x) | return y if a is None else a", "return self.f(x)", "when self.f(x) is None"),
     "None in a child": ("return x if self.f.bias is None else y", "self.f.bias | return y", "self.f.bias is None"),
+    "None as a value": ("a = self.a is None | return x if a else y", "self.a | return y", "self.a is None"),
+    "generator": ("return x if any(a for a in (x, y)) else y", "return y", "when y is true"),
     "two Nones": ("return x if self.a is None and self.b is None else y", "self.a, self.b | return y", "self.b is"),
     "default of getattr": ("return getattr(self, 'a', 1)", "return getattr(self, 'a', 2)", "returns 1 where"),
     "four dimensions": ("return x if len(x.shape) == 4 else y", "return y", "x.shape has 4 items"),
@@ -132,6 +134,14 @@ UNSEEN = {
     "if hash(x) % 2: return y": None,
     "if x.dtype in {torch.float16}: return y": "unhashable",
     "if x is y: return -y": "compares objects with `is`",
+    "if x.a is True: return y": "compares objects with `is`",
+    "if x is (y if self.a else None): return -y": "tests for None",
+    "match x.a: |  case True: return y": "compares objects with `is`",
+    "match x.a: |  case None: return y": "tests for None",
+    "if type(x.a) is tuple: return y": "compares objects with `is`",
+    "if all(a is None for a in (x, y)): return y": "tests for None",
+    "if [a for a in (x, y) if a is None]: return y": "tests for None",
+    "with x.a: return y": "`with`",
     "if id(x) == id(y): return -y": "uses id()",
     "if x.f() is None: return y": "tests for None",
     "for a in (x.a, x.b): x = y if a is None else x": "tests for None",
@@ -197,12 +207,36 @@ def test_wrapper_that_tells_how_arguments_came():
         ("return 2 * x if x.dim() != 3 else y", "return y if 3 == x.dim() else x * 2"),
         ("return self.f(x)", "return NotImplemented if x.size(-1) % 8 else self.f(x)"),
         ("if not self.training: |  return x is y | return x", "return x"),
+        ("return tuple(self.f(a) for a in (x, y))", "return self.f(x), self.f(y)"),
+        ("return list(self.f(a) for a in (x, y))", "return [self.f(x), self.f(y)]"),
+        ("return x if all(a for a in (x, y)) else y", "return x if x and y else y"),
+        ("return x if len(set(a for a in (1, 1))) == 1 else y", "return x"),
     ],
 )
 def test_right_rule(forward, rule):
     tracer = sys.gettrace()
     assert refusal(*define(forward, rule)) is None
     assert sys.gettrace() is tracer
+
+
+@pytest.mark.parametrize("default", ["", ", None"])
+def test_keyword_that_is_got_and_tested_for_none(default):
+    body = f"return y if kw.get('scale'{default}) is None else x"
+    assert refusal(*define(body, "return y", arguments="self, x, y, **kw")) is None
+    assert "returns y where" in refusal(*define(body, "return x", arguments="self, x, y, **kw"))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotation_that_only_a_type_checker_can_resolve():
+    assert refusal(*define("return self.f(x)", "return chain(x, self.f)", arguments="self, x: Unimported")) is None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="has no lazy imports")
+def test_lazy_import():
+    scope = {}
+    exec("lazy from torch import relu\ndef forward(self, x): return relu(x)", scope)
+    assert refusal(scope["forward"], lambda self, x: torch.relu(x)) is None
+    assert "calls relu(x) where" in refusal(scope["forward"], lambda self, x: torch.tanh(x))
 
 
 def test_covers():
