@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from fastdrop import functional
 from fastdrop.dropouts import Dropout, shared_dims_of
 from fastdrop.runtime import private
-from fastdrop.sequential import CONV, DROPOUTS, KINDS, LINEAR, OTHER, fused_conv, kind_of, layer_obstacle
+from fastdrop.sequential import CONV, DROPOUTS, KINDS, LINEAR, OTHER, fused_conv, kind_of, layer_obstacle, with_own_code
 
 
 def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -120,45 +120,53 @@ class DropoutLinear(_Linear):
     """Dropout, then nn.Linear."""
 
     _dropout_first = True
+    forward = with_own_code(WithDropout.forward)
 
 
 class LinearDropout(_Linear):
     """nn.Linear, then dropout."""
 
     _dropout_first = False
+    forward = with_own_code(WithDropout.forward)
 
 
 class DropoutConv1d(_Conv, nn.Conv1d):
     """Dropout, or Dropout1d if `channelwise`, then nn.Conv1d."""
 
     _dropout_first = True
+    forward = with_own_code(WithDropout.forward)
 
 
 class DropoutConv2d(_Conv, nn.Conv2d):
     """Dropout, or Dropout2d if `channelwise`, then nn.Conv2d."""
 
     _dropout_first = True
+    forward = with_own_code(WithDropout.forward)
 
 
 class DropoutConv3d(_Conv, nn.Conv3d):
     """Dropout, or Dropout3d if `channelwise`, then nn.Conv3d."""
 
     _dropout_first = True
+    forward = with_own_code(WithDropout.forward)
 
 
 class ConvDropout1d(_Conv, nn.Conv1d):
     """nn.Conv1d, then dropout, or Dropout1d if `channelwise`."""
 
     _dropout_first = False
+    forward = with_own_code(WithDropout.forward)
 
 
 class ConvDropout2d(_Conv, nn.Conv2d):
     """nn.Conv2d, then dropout, or Dropout2d if `channelwise`."""
 
     _dropout_first = False
+    forward = with_own_code(WithDropout.forward)
 
 
 class ConvDropout3d(_Conv, nn.Conv3d):
     """nn.Conv3d, then dropout, or Dropout3d if `channelwise`."""
 
     _dropout_first = False
+    forward = with_own_code(WithDropout.forward)

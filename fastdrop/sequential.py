@@ -306,6 +306,13 @@ def chain_in_eval(x: Any, steps: Collection[nn.Module]) -> Any:
     return x
 
 
+def with_own_code(forward: Any) -> FunctionType:
+    """A copy for one class. Dynamo counts recompilations by code object, so classes that share one share its limit."""
+    copy = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
+    copy.__annotations__ = forward.__annotations__
+    return copy
+
+
 class Sequential(nn.Sequential):
     """nn.Sequential, with the same children and state_dict.
 

@@ -18,7 +18,7 @@ from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
 from fastdrop.runtime.private import MODULES, REPLICATE
-from fastdrop.sequential import FORWARDS, chain, chain_in_eval
+from fastdrop.sequential import FORWARDS, chain, chain_in_eval, with_own_code
 
 _subclasses: dict[type, Any] = {}
 
@@ -63,7 +63,7 @@ def _sequential_forward(stock: Any) -> Callable:
             return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]
         return stock.forward(self, input)
 
-    return forward
+    return with_own_code(forward)
 
 
 def _ruled_forward(stock: Any) -> Callable:
@@ -76,8 +76,9 @@ def _ruled_forward(stock: Any) -> Callable:
                     return result
         return stock.forward(self, *args, **kwargs)
 
-    forward.__wrapped__ = stock.forward  # type: ignore[attr-defined]  # for inspect.signature and torch.fx
-    return forward
+    own = with_own_code(forward)
+    own.__wrapped__ = stock.forward  # type: ignore[attr-defined]  # for inspect.signature and torch.fx
+    return own
 
 
 def subclass(stock: Any, match: Match | None) -> type:

@@ -107,6 +107,35 @@ def test_compiled_model_obeys_eval_and_p():
     torch.testing.assert_close(compiled(), case())
 
 
+class Head(nn.Sequential):
+    pass
+
+
+# Pairs of classes whose forwards fastdrop makes from one definition.
+SIBLINGS = {
+    "ruled": lambda n: (nn.TransformerEncoderLayer(n, 2, n, P), nn.TransformerDecoderLayer(n, 2, n, P)),
+    "sequential": lambda n: (Head(nn.Dropout(P), nn.Linear(n, n)), nn.Sequential(nn.Dropout(P), nn.Linear(n, n))),
+    "layers": lambda n: (fastdrop.DropoutLinear(n, n), fastdrop.LinearDropout(n, n)),
+}
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("name", SIBLINGS)
+def test_each_class_has_its_own_limit_of_compilations(name, fresh_compiler):
+    graphs, widths = [], (2, 4)
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    with torch._dynamo.config.patch(recompile_limit=len(widths)):
+        for width in widths:
+            for block in map(fastdrop.convert, SIBLINGS[name](width)):
+                block.compile(fullgraph=True, dynamic=False, backend=record)
+                block(*[torch.randn(3, width)] * (2 if isinstance(block, nn.TransformerDecoderLayer) else 1))
+    assert len(graphs) == 2 * len(widths)
+
+
 @pytest.mark.torch_version
 def test_export_in_eval_holds_stock_ops():
     case = converted("encoder")
