@@ -1,4 +1,5 @@
 # Each target sets up what it needs in $(VENV). PYTHON picks the interpreter, PINS extra requirements.
+# `test` needs the Python that .python-version names, as onnxruntime has no build for a newer one.
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
@@ -37,6 +38,13 @@ kernel-report: $(VENV)/has-bench
 $(VENV)/has-%: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]' $(PINS)
 	touch $@ $(if $(filter test,$*),$(addprefix $(VENV)/has-,bench demo lint))
+
+# Python 3.15, for .ci/ship. It takes the gigabytes of CUDA libraries from $(VENV), as hard links.
+.venv-newest/has-torch: $(VENV)/has-test
+	python3.15 -m venv --clear $(@D)
+	cp -al $(VENV)/lib/python*/site-packages/nvidia* $(@D)/lib/python3.15/site-packages
+	$(@D)/bin/pip install --quiet --no-compile torch ninja pytest transformers peft
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
