@@ -15,6 +15,7 @@ import fastdrop
 from fastdrop.dropouts import TWINS, shared_dims_of
 
 P = 0.25
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 class Case(NamedTuple):

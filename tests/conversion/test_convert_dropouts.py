@@ -6,7 +6,18 @@ from functools import partial
 
 import pytest
 import torch
-from model_zoo import Case, P, assert_converts, build, details, record_calls, statuses, step, with_fastdrop_masks
+from model_zoo import (
+    Case,
+    P,
+    assert_converts,
+    build,
+    details,
+    needs_torchscript,
+    record_calls,
+    statuses,
+    step,
+    with_fastdrop_masks,
+)
 from torch import nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
@@ -178,6 +189,7 @@ def test_fx_does_not_run_a_chain_on_a_constant():
     assert not torch.equal(traced(x), traced(x))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("make", [Net, nn.Dropout, lambda: build("encoder").model], ids=["net", "dropout", "layer"])
 def test_jit_script_names_revert(make):
@@ -187,9 +199,13 @@ def test_jit_script_names_revert(make):
     torch.jit.script(fastdrop.revert(model))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_jit_trace_and_export_in_eval():
+def test_jit_trace_in_eval():
     stock, model, x = twins()
-    model.eval()
-    for traced in (torch.jit.trace(model, x), torch.export.export(model, (x,)).module()):
-        assert torch.equal(traced(x), stock.eval()(x))
+    assert torch.equal(torch.jit.trace(model.eval(), x)(x), stock.eval()(x))
+
+
+def test_export_in_eval():
+    stock, model, x = twins()
+    assert torch.equal(torch.export.export(model.eval(), (x,)).module()(x), stock.eval()(x))

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from model_zoo import Case, P, build, step, with_fastdrop_masks
+from model_zoo import Case, P, build, needs_torchscript, step, with_fastdrop_masks
 from oracle import assert_as_exact, error_of
 from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
@@ -340,9 +340,10 @@ def test_strict_export_names_the_parameters_as_stock_does():
 
 @pytest.mark.torch_version
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_children_that_are_scripted_traced_or_compiled():
-    x, head = torch.randn(2, 4), nn.Sequential(nn.Dropout(1.0), nn.Linear(4, 4))
-    foreign = torch.jit.script(nn.Linear(4, 4)), torch.fx.symbolic_trace(copy.deepcopy(head))
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=needs_torchscript)])
+def test_children_that_are_scripted_traced_or_compiled(scripted):
+    x, first, head = torch.randn(2, 4), nn.Linear(4, 4), nn.Sequential(nn.Dropout(1.0), nn.Linear(4, 4))
+    foreign = torch.jit.script(first) if scripted else first, torch.fx.symbolic_trace(copy.deepcopy(head))
     model = nn.Sequential(*foreign, nn.Dropout(P), torch.compile(head, backend="eager"))
     assert [site.status for site in fastdrop.explain(fastdrop.convert(model)).sites] == ["alone", "alone", "fused"]
     assert torch.equal(model(x), head[1].bias.expand(2, 4))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from model_zoo import needs_torchscript
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -198,9 +199,11 @@ def test_dropout_used_twice_slices_and_copies():
 
 
 @pytest.mark.parametrize("make", [fastdrop.Sequential, lambda *steps: fastdrop.convert(nn.Sequential(*steps))])
-def test_eval_mode_with_a_frozen_child_and_a_dropout_that_trains(make, calls):
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=[needs_torchscript, pytest.mark.torch_version])])
+def test_eval_mode_with_a_frozen_child_and_a_dropout_that_trains(make, frozen, calls):
     model, x = make(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)).eval(), torch.randn(2, 4)
-    model[0] = torch.jit.freeze(torch.jit.script(model[0]))
+    if frozen:
+        model[0] = torch.jit.freeze(torch.jit.script(model[0]))
     assert torch.equal(model(x), nn.Sequential.forward(model, x)) and not calls
     model[1].train()
     model(x)
