@@ -1,4 +1,4 @@
-"""Models and keys that an earlier version saved whole. `stored/make.py` says what they hold."""
+"""Models and keys that earlier versions saved whole. The scripts in `stored/` say what they hold."""
 
 import copy
 import pickle
@@ -16,11 +16,19 @@ pytestmark = pytest.mark.torch_version
 FOLDER = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=["torch.save", "pickle"])
+def load(name):
+    path = FOLDER / name
+    return pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else torch.load(path, weights_only=False)
+
+
+@pytest.fixture(params=["models.pt", "models.pickle", "format_2.pt", "format_2.pickle"])
 def stored(request):
-    if request.param == "pickle":
-        return pickle.loads((FOLDER / "models.pickle").read_bytes())
-    return torch.load(FOLDER / "models.pt", weights_only=False)
+    return load(request.param)
+
+
+@pytest.fixture(params=["format_2.pt", "format_2.pickle"])
+def format_2(request):
+    return load(request.param)
 
 
 def steps():
@@ -60,6 +68,8 @@ def test_stored_model_trains_converts_and_reverts(stored, name, calls):
     model, fresh = stored["models"][name], make()
     torch.testing.assert_close(copy.deepcopy(model).eval()(stored["x"]), stored["in_eval"][name])
     fresh.load_state_dict(model.state_dict())
+    if name == "converted_layer":
+        fresh.self_attn.dropout = model.self_attn.dropout
     case = Case(model, {"src" if name == "converted_layer" else "input": stored["x"]}).to("cpu", torch.float64)
     expected = step(with_fastdrop_masks(case._replace(model=fresh.double())))
     calls.clear()
@@ -77,3 +87,26 @@ def test_stored_key_gives_its_mask(stored, device):
     for dims, mask in stored["masks"].items():
         assert torch.equal(fastdrop.keep_mask(x, P, key, dims).cpu(), mask)
         assert torch.equal(fastdrop.functional.dropout(x, P, shared_dims=dims, key=key).cpu() != 0, mask)
+
+
+def test_stored_model_gives_the_same_values_for_a_seed(format_2):
+    for name, model in format_2["models"].items():
+        torch.manual_seed(format_2["seed"])
+        torch.testing.assert_close(model(format_2["x"]), format_2["in_training"][name])
+
+
+@pytest.mark.parametrize(
+    ("name", "cls"), [("converted_dropout", nn.Dropout), ("converted_channel_dropout", nn.Dropout1d)]
+)
+def test_stored_dropout_of_torchs_type_is_converted(format_2, name, cls, calls):
+    model, x = format_2["models"][name], format_2["x"]
+    assert type(model) is cls
+    assert torch.equal(copy.deepcopy(model).eval()(x), x) and not torch.equal(model(x), x)
+    fastdrop.revert(model)(x)
+    assert calls == ["dropout"] and vars(model).keys() == vars(cls()).keys()
+
+
+def test_stored_key_gives_attention_its_mask(format_2, device):
+    query, keys, values, key = (tensor.to(device) for tensor in (*format_2["qkv"], format_2["key"]))
+    out = fastdrop.functional.scaled_dot_product_attention(query, keys, values, dropout_p=P, key=key)
+    torch.testing.assert_close(out.cpu(), format_2["attended"])
