@@ -70,7 +70,7 @@ _OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_
 _dispatch_keys = _C._dispatch_keys
 is_fake = torch._subclasses.fake_tensor.is_fake
 lazy_clone = torch._lazy_clone
-_is_lazily_cloned = _C._is_cow_tensor  # type: ignore[attr-defined]
+_is_lazily_cloned = _C._is_cow_tensor
 suggest_memory_format = torch._prims_common.suggest_memory_format
 _storage_address = _C._data_address  # type: ignore[attr-defined]
 
@@ -120,7 +120,7 @@ def has_other_holder(tensor: Tensor) -> bool:
         return False
     base = base_of(tensor)
     is_view = base is not tensor
-    if tensor._use_count() > 1 or base._use_count() > 1 + is_view:  # type: ignore[attr-defined]
+    if tensor._use_count() > 1 or base._use_count() > 1 + is_view:
         return True
     others = _C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2 - is_view
     if others != 1:
