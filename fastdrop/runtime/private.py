@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache, partial, reduce
 from itertools import islice
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -159,10 +159,8 @@ def settings() -> tuple[Any, ...] | None:
 
 # The compiler.
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def constant(function: Function) -> Function:
+def constant[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -245,7 +243,7 @@ def forget_dispatch(op: Any) -> None:
     op._dispatch_cache.clear()
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.disable, without its import of Dynamo and its cost at each call."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
