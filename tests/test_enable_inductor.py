@@ -67,6 +67,17 @@ def test_a_reentrant_checkpoint_around_a_compiled_graph(device):
     torch.testing.assert_close(x.grad, out / x)
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+def test_each_replay_of_a_cuda_graph_has_new_masks(device):
+    compiled, x, seen = torch.compile(programs.all_kinds, mode="reduce-overhead"), _input(device), []
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        out = compiled(x)
+        seen.append(out.detach().clone())
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], seen[-1].sum(0) / x)
+    assert not torch.equal(seen[-1], seen[-2])
+
+
 def _layouts(x):
     last = x[..., None].expand(-1, -1, -1, 2).contiguous(memory_format=torch.channels_last)[:4]
     outs = [F.dropout2d(last, 0.3), F.dropout(last, 0.1), F.dropout(x.permute(2, 0, 1)[::2], 0.9)]

@@ -86,6 +86,16 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
     return train and 0 < p <= 1
 
 
+class _AlsoInAttention(Override):
+    """The dropout inside torch's math attention comes here and not to `serve`. Inductor must not draw that either."""
+
+    def decompose(self, *arguments: Any) -> Tensor:
+        x = arguments[0]
+        if self.drops(*arguments) and x.is_cuda and fusable.pays(x, ()) and not private.falls_back_for_random():
+            return _plan_fusable(arguments[1], inplace=False, dims=())(None, x, None)
+        return super().decompose(*arguments)
+
+
 @private.never_compiled
 def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, *options: Any) -> Operand:
     return run(_plan_attention, (None, query, keys, value, mask), options)
@@ -98,7 +108,7 @@ def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, 
 def overrides() -> list[Override]:
     aten = torch.ops.aten
     return [
-        Override(aten.dropout.default, _drops, _dropout(inplace=False, by_channel=False)),
+        _AlsoInAttention(aten.dropout.default, _drops, _dropout(inplace=False, by_channel=False)),
         Override(aten.dropout_.default, _drops, _dropout(inplace=True, by_channel=False)),
         Override(aten.feature_dropout.default, _drops, _dropout(inplace=False, by_channel=True)),
         Override(aten.feature_dropout_.default, _drops, _dropout(inplace=True, by_channel=True)),

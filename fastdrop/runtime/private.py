@@ -331,6 +331,13 @@ def is_traced_for_inductor(tensor: Tensor) -> bool:
     return is_compiling and is_fake and is_strided and not is_exporting()
 
 
+def falls_back_for_random() -> bool:
+    """Whether Inductor runs torch's own random kernels, so as to give the numbers of eager mode."""
+    from torch._inductor import config
+
+    return config.fallback_random
+
+
 def example_of(size: Any) -> int | None:
     """A size's value in the call that is being compiled, with no guard on it. None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
@@ -352,7 +359,6 @@ def marked(policy: CheckpointPolicy) -> Iterator[None]:
 def lower_as_seeds(op: Any) -> None:
     """Has Inductor draw the int64 of every call of `op(like)` in a graph with one launch, as it does its own seeds."""
     try:
-        from torch._inductor import config
         from torch._inductor.lowering import fallback_handler, inductor_seeds, register_lowering, slice_
         from torch._inductor.virtualized import V
     except ImportError as error:
@@ -361,7 +367,7 @@ def lower_as_seeds(op: Any) -> None:
     pools: WeakKeyDictionary[Any, dict[torch.device, Any]] = WeakKeyDictionary()
 
     def lower(like: Any) -> Any:
-        if config.fallback_random:
+        if falls_back_for_random():
             return fallback_handler(op, add_to_fallback_set=False)(like)
         node, device, by_device = V.graph.current_node, like.get_device(), pools.setdefault(V.graph, {})
         calls = node.graph.find_nodes(op="call_function", target=op)

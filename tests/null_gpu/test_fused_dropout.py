@@ -6,7 +6,10 @@ import re
 import dropout_programs as programs
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import fastdrop
 from benchmarks import compiled
@@ -42,6 +45,16 @@ def test_no_mask_is_left_to_inductor(budget, dynamic):
         _assert_masks_are_ours(*_code(programs.all_kinds, dynamic))
 
 
+@pytest.mark.torch_version
+def test_math_attention():
+    def attend(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return checkpoint(F.scaled_dot_product_attention, x, x, x, dropout_p=0.5, use_reentrant=False)
+
+    fastdrop.enable()
+    _assert_masks_are_ours(*_code(attend))
+
+
 def test_a_size_that_depends_on_data():
     fastdrop.enable()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
@@ -65,7 +78,7 @@ def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
     peak, launches = {}, {}
     for label in compiled.DROPOUTS:
         variant = compiled.variant(name, label, "cuda")
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             peak[label] = compiled.held_bytes(variant, "cuda")
             launches[label] = len(importlib.import_module("nullgpu").launches(variant.step))
     assert peak["enable"] <= 1.03 * peak[compiled.BASELINE] and launches["enable"] <= 1.1 * launches["stock"]
