@@ -39,7 +39,7 @@ def all_kinds(x):
     return torch.stack([program(x) for program in (checkpointed, selectively_checkpointed, in_place, by_channel)])
 
 
-def selected(x):
+def selected(x, is_wanted):
     """The number of rows depends on data."""
-    rows = (x[:, 0, 0] != 0).nonzero()[:, 0]
+    rows = is_wanted.nonzero()[:, 0].to(x.device)
     return torch.zeros_like(x).index_copy(0, rows, F.dropout(x[rows], 0.5))

@@ -34,7 +34,7 @@ def _assert_backward_has_forwards_mask(function, x):
     grad = torch.rand_like(out) + 1
     expected = (grad * out / x).sum_to_size(x.shape)
     torch.testing.assert_close(torch.autograd.grad(out, x, grad)[0], expected)
-    masks = (out != 0).view(-1, x.numel())
+    masks = (out != 0).reshape(-1, x.numel())
     assert all(0.3 < mask.float().mean() < 0.7 for mask in masks) and len(masks.unique(dim=0)) == len(masks)
     assert not torch.equal(function(x), out)
 
@@ -53,9 +53,10 @@ def test_backward_has_forwards_mask(device, budget, dynamic):
 
 def test_a_size_that_depends_on_data(device):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = torch.compile(programs.selected, fullgraph=True)
-        _assert_backward_has_forwards_mask(compiled, _input(device))
-        assert not compiled(torch.zeros_like(_input(device), requires_grad=True)).any()
+        compiled, x = torch.compile(programs.selected, fullgraph=True), _input(device)
+        is_wanted = torch.ones(len(x), dtype=torch.bool)
+        _assert_backward_has_forwards_mask(lambda x: compiled(x, is_wanted), x)
+        assert not compiled(x, ~is_wanted).any()
 
 
 def test_a_reentrant_checkpoint_around_a_compiled_graph(device):

@@ -56,9 +56,10 @@ def test_math_attention():
 
 
 def test_a_size_that_depends_on_data():
+    is_wanted = torch.arange(6) < 4
     fastdrop.enable()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        _assert_masks_are_ours(*_code(programs.selected))
+        _assert_masks_are_ours(*_code(lambda x: programs.selected(x, is_wanted)))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
