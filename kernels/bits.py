@@ -16,9 +16,10 @@ BLOCK = 1024  # bytes
 
 
 @triton.jit
-def bits_kernel(bits_ptr: tl.tensor, key_ptr: tl.tensor, threshold: tl.tensor, BLOCK: tl.constexpr) -> None:
+def bits_kernel(bits_ptr: tl.tensor, key_ptr: tl.tensor, high: tl.tensor, low: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """The threshold comes in two halves, because Inductor in torch 2.11 cannot pass more than 32 bits."""
     groups = tl.program_id(0).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
-    mask = (tl.load(key_ptr), tl.cast(threshold, tl.int64), ())
+    mask = (tl.load(key_ptr), tl.cast(high, tl.int64) * 2**24 + low, ())
     bits = tl.zeros((BLOCK // 8, 8), tl.int16)
     for bit in tl.static_range(8):
         bits |= drop_tile(tl.full(bits.shape, 1 << bit, tl.int16), mask, groups * 64 + bit * 8, 1, BLOCKS)
@@ -30,7 +31,7 @@ def draw_bits(key: Tensor, count: int, threshold: int) -> Tensor:
     """At least `count` decisions. Whole blocks need no bounds, and a spare one serves a count that may be zero."""
     grid = count // (8 * BLOCK) + 1
     bits = key.new_empty(grid * BLOCK, dtype=torch.uint8)
-    wrap_triton(bits_kernel)[(grid,)](bits, key, threshold, BLOCK=BLOCK)
+    wrap_triton(bits_kernel)[(grid,)](bits, key, *divmod(threshold, 2**24), BLOCK=BLOCK)
     return bits
 
 
