@@ -36,6 +36,6 @@ def draw_bits(key: Tensor, count: int, threshold: int) -> Tensor:
 
 
 def unpack(bits: Tensor, count: int) -> Tensor:
-    """The first `count` decisions."""
-    shifts = torch.arange(8, dtype=torch.int32, device=bits.device)
-    return ((bits.view(-1, 1, 8).int() >> shifts[:, None]) & 1 != 0).flatten().narrow(0, 0, count)
+    """The first `count` decisions, in few ops: Inductor splits a long chain, and then reuses less memory."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return ((bits.view(-1, 1, 8) >> shifts[:, None]) & 1).bool().flatten().narrow(0, 0, count)

@@ -51,8 +51,7 @@ def dropout(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) ->
         keep = reference.keep(Drop(p, None, shared_dims, order), key, x.shape)
     else:
         keep = keep_from_bits(x, key, p, shared_dims, order)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (torch.where(keep, wide, 0) * scale(p)).to(x.dtype)
+    return torch.where(keep, x, 0) * scale(p)
 
 
 def keep_from_bits(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
