@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import rule
-from fastdrop.ops import attention, dropout
+from fastdrop.ops import attention, dropout, fusable
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop
 from fastdrop.runtime.op import Operand
@@ -55,6 +55,16 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
     return train and 0 < p <= 1
 
 
+class _AlsoInAttention(Override):
+    """The dropout inside torch's math attention comes here and not to `serve`. Inductor must not draw that either."""
+
+    def decompose(self, *arguments: Any) -> Tensor:
+        x = arguments[0]
+        if self.drops(*arguments) and x.is_cuda and fusable.pays(x, ()) and not private.falls_back_for_random():
+            return run(dropout.plan, None, arguments[1], (x, None), (None, ()))
+        return super().decompose(*arguments)
+
+
 @private.never_compiled
 def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> Operand:
     if not torch.backends.cuda.flash_sdp_enabled():  # `sdpa_kernel` has ruled out flash kernels, the CPU's too
@@ -69,7 +79,7 @@ def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, 
 def overrides() -> list[Override]:
     aten = torch.ops.aten
     return [
-        Override(aten.dropout.default, _drops, _dropout(inplace=False, by_channel=False)),
+        _AlsoInAttention(aten.dropout.default, _drops, _dropout(inplace=False, by_channel=False)),
         Override(aten.dropout_.default, _drops, _dropout(inplace=True, by_channel=False)),
         Override(aten.feature_dropout.default, _drops, _dropout(inplace=False, by_channel=True)),
         Override(aten.feature_dropout_.default, _drops, _dropout(inplace=True, by_channel=True)),

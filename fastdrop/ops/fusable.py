@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fastdrop.backends import reference, triton
+from fastdrop.backends import reference, rule, triton
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Dims, Drop, scale, threshold
 from fastdrop.runtime.forcing import forced
@@ -23,7 +23,7 @@ def pays(x: Tensor, shared_dims: Dims) -> bool:
         return False
     if x.is_cpu:
         return bool(shared_dims) or private.example_size(x.numel()) < CPU_KERNEL_FROM
-    return x.is_cuda and triton.why_not(x.device) is None
+    return x.is_cuda and triton.why_not(x.device) is None and rule.is_proven("bits", x)
 
 
 def dropout(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
@@ -32,8 +32,7 @@ def dropout(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) ->
         keep = reference.keep(Drop(p, None, shared_dims, order), key, x.shape)
     else:
         keep = keep_from_bits(x, key, p, shared_dims, order)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (torch.where(keep, wide, 0) * scale(p)).to(x.dtype)
+    return torch.where(keep, x, 0) * scale(p)
 
 
 def keep_from_bits(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
