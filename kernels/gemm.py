@@ -127,7 +127,7 @@ def masked_output_kernel(
         offs_n = first_n + tl.arange(0, BLOCK_N).to(OFFSET)
         a = tl.load(a_ptr + offs_m[:, None] * stride_am + offs_n[None, :] * stride_an, in_m & (offs_n < N)[None, :], 0)
         b = tl.load(b_ptr + offs_n[:, None] * stride_bn + offs_c[None, :] * stride_bc, (offs_n < N)[:, None] & in_c, 0)
-        acc = dot(a, b, acc, TF32, WIDE)
+        acc = dot(a, b, acc, TF32, WIDE, A_IS_LOADED=True)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + offs_c[None, :], in_c).to(tl.float32)
 

@@ -6,6 +6,7 @@ the activation's input. The scale 1/(1-p) goes on the fp32 accumulator, once, in
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.mask import drop_tile
@@ -114,16 +115,40 @@ def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr, RESULT: tl.constexpr = None) -> tl.tensor:
-    """acc + a @ b, for an accumulator from `zero_sums`. RESULT is the dtype that the sum is bound for."""
+def _wait_for(product: tl.tensor) -> tl.tensor:
+    """Reads a product, so that on sm_90 it is complete before the loop goes on. ptxas drops the move itself.
+
+    There a computed left operand stays in registers while the tensor cores read it. If the product runs on into the
+    next iteration, ptxas before 13.3 may hand those registers to other values (triton-lang/triton#9433).
+    """
+    if not _IS_INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10):
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, is_pure=True, pack=1)
+    return product
+
+
+@triton.jit
+def dot(
+    a: tl.tensor,
+    b: tl.tensor,
+    acc: tl.tensor,
+    TF32: tl.constexpr,
+    RESULT: tl.constexpr = None,
+    A_IS_LOADED: tl.constexpr = False,
+) -> tl.tensor:
+    """acc + a @ b, for an accumulator from `zero_sums`. RESULT is the dtype that the sum is bound for.
+
+    A_IS_LOADED promises that `a` comes straight from tl.load. Only then may the product overlap the next iteration.
+    """
     if a.dtype != b.dtype:  # added outside the tensor cores, which round towards zero
         acc += _split_dot(a, b)
     elif a.dtype != tl.float32:
         acc = tl.dot(a, b, acc)
+        if not A_IS_LOADED:
+            acc = _wait_for(acc)
     elif tl.float16 == RESULT:  # one TF32 rounding is as large as the result's own
-        acc = tl.dot(a, b, acc, input_precision="tf32x3")
+        acc = _wait_for(tl.dot(a, b, acc, input_precision="tf32x3"))
     elif acc.dtype == tl.float32:  # bfloat16 hides it
-        acc = tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
+        acc = _wait_for(tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32"))
     elif TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
         acc += tl.dot(_round_to_tf32(a), _round_to_tf32(b), input_precision="tf32").to(tl.float64)
     else:

@@ -119,7 +119,8 @@ def conv_kernel(
         )  # fmt: skip
         offs_s = first_s + tl.arange(0, BLOCK_S)[:, None]
         offs = offs_s * weight_strides[1] + tap * weight_strides[2]
-        acc = dot(a, tl.load(weight_ptr + offs, (offs_s < source[0][0]) & in_r[None, :], 0), acc, TF32)
+        b = tl.load(weight_ptr + offs, (offs_s < source[0][0]) & in_r[None, :], 0)
+        acc = dot(a, b, acc, TF32, A_IS_LOADED=DROPPED != "source")
 
     scale = unpack_scale(scale_bits, tl.float32)
     if DROPPED != "result":
