@@ -20,6 +20,7 @@ NARROW_OFFSETS = 2**30  # below this 32 bits do, with room for a tile that overh
 
 # A new p must not mean a new compilation, and neither must a new number of rows.
 kernel = triton.jit(do_not_specialize=["key_ptr", "key_value", "threshold", "scale_bits", "M"])
+OPTIONS = {"enable_fp_fusion": True}  # left unsaid, Triton 3.9 warns that its default will change
 
 
 @triton.jit
@@ -63,6 +64,7 @@ def has_other_driver() -> bool:
 
 def launch(function: Any, grid: int, first: Tensor, /, *arguments: Any, **named: Any) -> None:
     """Launches on the device of `first`. Only a grid's first axis may exceed 65,535, so there is no other."""
+    named |= OPTIONS
     with device_guard(first.device.index if first.is_cuda else -1):
         if is_recording(first):
             record(function, grid, dict(zip(function.arg_names, (first, *arguments), strict=False)) | named)
