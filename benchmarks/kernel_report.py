@@ -6,8 +6,7 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +28,7 @@ Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+TMEM_COLUMNS = 512  # sm_100's tensor memory, which holds the accumulators
 FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "gather", "lora")
 
 
@@ -48,6 +48,7 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
         "dropout first, grad_weight": partial(backward, None, before),
     }
     if kernels is linear and other <= NARROW:
+        calls["dropout first, with a copy"] = partial(calls["dropout first"], wide)
         calls["dropout first, both"] = partial(backward, wide, before)
     backward = partial(kernels.layer_dropout_backward, *head, (wide, saved, thin, after))
     calls |= {
@@ -61,9 +62,12 @@ def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str |
 def _lora_calls(dtype: torch.dtype, adapter: torch.dtype, rank: int) -> Calls:
     wide = torch.empty(4096, 1024, dtype=dtype)
     down, up, low = (torch.empty(shape, dtype=adapter) for shape in ((rank, 1024), (1024, rank), (4096, rank)))
+    uncast = wide.float()  # as under autocast
     head = Branch(Drop(0.1, None, (), (0, 1), Backend.TRITON), 2.0, dtype, adapter), KEY
     calls = {
         "forward": partial(lora.lora, *head, (wide, down, up, None, wide), low, wide),
+        "forward, with a copy": partial(lora.lora, *head, (wide, down, up, None, wide), low, wide, wide),
+        "forward from fp32": partial(lora.lora, *head, (uncast, down, up, None, wide), low, wide),
         "up's backward": partial(lora.lora_up_backward, *head, (wide, low, up), (low, up, None)),
         "down's backward": partial(lora.lora_down_backward, *head, (low, wide, down), (wide, down), wide),
     }
@@ -72,7 +76,7 @@ def _lora_calls(dtype: torch.dtype, adapter: torch.dtype, rank: int) -> Calls:
     return {f"lora {name} {str(adapter).removeprefix('torch.')} r={rank}": call for name, call in calls.items()}
 
 
-def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str | None) -> Calls:
+def family_calls(family: str, dtype: torch.dtype, others: list[int], activation: str | None) -> Calls:
     x, moments = torch.empty(1024, 1024, dtype=dtype), torch.empty(1024, 2)
     drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
     if family == "elementwise":
@@ -99,51 +103,67 @@ def _calls(family: str, dtype: torch.dtype, others: list[int], activation: str |
     return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
 
-def _row(code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int) -> Row:
+def _row(code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int, tmem_columns: int) -> Row:
     return {
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,
         "shared_bytes": shared_bytes,
+        "tmem_columns": tmem_columns,
         "per_element": elements_per_thread and round(len(opcodes) / elements_per_thread, 1),
         "tensor_cores": any(re.match(r"(H|HG|UTCH)MMA", opcode) for opcode in code.opcodes),
         "wide_loads": any(re.match(r"LDG.*\.128", opcode) for opcode in code.opcodes),
     }
 
 
-def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
-    """A row for each tile that a launcher may pick. Instructions are the main loop's, where that holds the mask."""
+def compile_tiles(arch: int, tf32: bool, call: Callable[[], object]) -> list[tuple[Any, dict[str, Any]]]:
+    """Each kernel that a call launches, compiled for each tile that it may pick, and the constants of that launch."""
     target = GPUTarget("cuda", arch, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: arch, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    rows: list[Row] = []
+    kernels = []
 
     def compile_only(function: Any, grid: int, *arguments: Any, **named: Any) -> None:
-        compiled = function.warmup(*arguments, grid=(grid,), **named | ({"TF32": tf32} if "TF32" in named else {}))
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(compiled.asm["cubin"])
-            (code,) = sass.read(Path(file.name), arch).values()
-        tile = [value for name, value in named.items() if name.startswith("BLOCK")]
-        name, dropped = function.__name__, named.get("DROPPED", "")
-        looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
-        in_loop = name.startswith(looping) or dropped in ("source", "x", "grad")
-        # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
-        elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / compiled.metadata.num_warps
-        row = _row(code, code.loop if in_loop else code.opcodes, elements, compiled.metadata.shared)
-        rows.append({"function": name.removesuffix("_kernel"), "tile": "x".join(map(str, tile)), **row})
+        named |= launch.OPTIONS | ({"TF32": tf32} if "TF32" in named else {})
+        kernels.append((function.warmup(*arguments, grid=(grid,), **named), named))
 
     def each_tile(key: object, candidates: list[tuning.Tile], run: Callable[..., Any], device: object) -> Any:
         return [run(tile) for tile in candidates][-1]
 
-    with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(launch, "launch", compile_only))
-        patches.enter_context(mock.patch.object(tuning, "fastest", each_tile))
-        patches.enter_context(mock.patch.object(tuning, "chip", lambda _: tuning.Chip(132, SHARED_BYTES[arch])))
-        for name, call in calls.items():
-            call()
-            yield from ({"kernel": f"triton {name}", **row} for row in rows)
-            rows.clear()
+    with (
+        mock.patch.object(launch, "launch", compile_only),
+        mock.patch.object(tuning, "fastest", each_tile),
+        mock.patch.object(tuning, "chip", lambda _: tuning.Chip(132, SHARED_BYTES[arch])),
+    ):
+        call()
+    return kernels
+
+
+@cache  # the disassembler takes as long as the compiler, and launches share kernels
+def _read(cubin: bytes, arch: int) -> sass.Code:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        (code,) = sass.read(Path(file.name), arch).values()
+    return code
+
+
+def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
+    """A row for each tile that a launcher may pick. Instructions are the main loop's, where that holds the mask."""
+    looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
+    for label, call in calls.items():
+        for compiled, named in compile_tiles(arch, tf32, call):
+            code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")
+            tile = [value for name, value in named.items() if name.startswith("BLOCK")]
+            in_loop = metadata.name.startswith(looping) or dropped in ("source", "x", "grad")
+            # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
+            elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / metadata.num_warps
+            yield {
+                "kernel": f"triton {label}",
+                "function": metadata.name.removesuffix("_kernel"),
+                "tile": "x".join(map(str, tile)),
+                **_row(code, code.loop if in_loop else code.opcodes, elements, metadata.shared, metadata.tmem_size),
+            }
 
 
 def cuda_rows(arch: int) -> Iterator[Row]:
@@ -155,7 +175,7 @@ def cuda_rows(arch: int) -> Iterator[Row]:
                 "kernel": f"cuda {label}",
                 "function": "elementwise",
                 "tile": "",
-                **_row(code, code.opcodes, 32 if plain else None, 0),
+                **_row(code, code.opcodes, 32 if plain else None, 0, 0),
             }
 
 
@@ -172,7 +192,7 @@ def main() -> None:
     dtype = torch.float32 if tf32 else getattr(torch, options.dtype)
     rows = list(cuda_rows(options.arch)) if native.has_cuda() else []
     for family in options.families:
-        rows += triton_rows(options.arch, tf32, _calls(family, dtype, options.others, options.activation))
+        rows += triton_rows(options.arch, tf32, family_calls(family, dtype, options.others, options.activation))
     if options.json:
         print(json.dumps(rows))
         return

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from benchmarks.kernel_report import SHARED_BYTES
+from benchmarks.kernel_report import SHARED_BYTES, TMEM_COLUMNS
 from fastdrop.backends import native
 from fastdrop.kernels import tuning
 from fastdrop.kernels.lora import ONE_READ_RANK
@@ -88,9 +88,10 @@ def test_only_tf32_puts_fp32_on_tensor_cores(dtype, options):
     [f"--others 1024 64{activation}" for activation in ("", " --activation relu")],
 )
 @pytest.mark.slow
-def test_the_largest_tiles_fit_in_shared_memory(arch, options):
+def test_the_largest_tiles_fit_in_shared_and_tensor_memory(arch, options):
     rows = report(f"--arch {arch} {options}")
     assert products(rows) and [row for row in rows if row["shared_bytes"] > SHARED_BYTES[arch]] == []
+    assert [row for row in rows if row["tmem_columns"] > TMEM_COLUMNS] == []
 
 
 @pytest.mark.parametrize("role", sorted({*tuning._NARROW, *tuning._WIDE}))

@@ -1,6 +1,9 @@
 """The 16-bit values of every Triton kernel as compiled. tests/stand_ins.py says how this folder runs."""
 
+import importlib
+
 import copy_oracle
+import lora_oracle
 import pytest
 import torch
 from oracle import NORM, check, images, operands
@@ -61,3 +64,33 @@ def test_the_copy_has_the_inputs_bits(simulator):
 def test_convolution(simulator, case, dtype):
     check(case, images("cpu", dtype, (2, 16, 5, 4), 16, (2, 2), channels_last=True), padding=(1, 0))
     assert names(simulator) >= {"conv_kernel", "conv_weight_kernel"}
+
+
+@slow
+class TestOnSm90:
+    """Its matrix instructions are another path through the compiler. Each sum takes several turns of its loop."""
+
+    @pytest.fixture(autouse=True)
+    def _as_sm_90(self, simulator):
+        with importlib.import_module("ptxsim").simulate(arch=90) as launches:
+            yield
+        assert any("wgmma" in launch.ptx for launch in launches) and not simulator
+
+    @pytest.mark.parametrize(
+        ("op", "dtype", "widths", "activation"),
+        [("dropout_linear", torch.bfloat16, (272, 16), None), ("linear_dropout", torch.float16, (64, 144), "relu")],
+        ids=str,
+    )
+    def test_gemm(self, op, dtype, widths, activation):
+        check(op, operands(op, "cpu", dtype, *widths, rows=(200,)), activation=activation)
+
+    def test_the_copy_with_each_tile(self, each_tile):
+        copy_oracle.check_linear(linear, "cpu", torch.bfloat16, torch.bfloat16, (70, 400), 16)
+
+    @pytest.mark.parametrize("adapter", [torch.bfloat16, torch.float32], ids=str)
+    def test_lora(self, adapter):
+        lora_oracle.check(lora_oracle.operands("cpu", torch.bfloat16, adapter, 16, "weight", (200, 144), 144))
+
+    @pytest.mark.parametrize("op", ["dropout_conv", pytest.param("conv_dropout", marks=pytest.mark.exhaustive)])
+    def test_convolution(self, op):
+        check(op, images("cpu", torch.bfloat16, (2, 16, 9, 8), 16, (2, 2), channels_last=True), padding=(1, 0))
