@@ -103,7 +103,9 @@ def family_calls(family: str, dtype: torch.dtype, others: list[int], activation:
     return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
 
-def _row(code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int, tmem_columns: int) -> Row:
+def _row(
+    code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int, tmem_columns: int
+) -> Row:
     return {
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,

@@ -27,7 +27,6 @@ def inspect(kernel):
     """`hazards` are in the machine code. With a product left running in the PTX, only luck keeps them out."""
     blocks = re.split(ENDS_BLOCK, kernel.asm["ptx"], flags=re.MULTILINE)
     return {
-        "reads_registers": bool(re.search(READS_REGISTERS, kernel.asm["ptx"])),
         "left_running": any(re.search(READS_REGISTERS, re.split(WAITS_FOR_ALL, block)[-1]) for block in blocks),
         "hazards": hazards(kernel.asm["cubin"])[:3],
     }
@@ -54,7 +53,8 @@ def main():
         tile._wait_for = without_waiting
     names = {}
     for case in options.cases:
-        assert (found := products(*case)), f"no kernel matches {case}"
+        found = products(*case)
+        assert found, f"no kernel matches {case}"
         names |= found
     kernels = [{"name": name, **inspect(kernel)} for kernel, name in names.items()]
     print(json.dumps({"ptxas": [int(part) for part in get_ptxas(90).version.split(".")], "kernels": kernels}))
