@@ -102,7 +102,7 @@ def test_with_fallback_random_compiled_equals_eager(device, backend):
 def test_a_key_and_a_dropout_by_themselves(device, backend):
     @torch.compiler.allow_in_graph
     def drop(x):
-        key = fusable.draw_key(x.device)
+        key = fastdrop.new_key(x.device)
         return fusable.dropout(x, key, 0.25, (1,), (0, 1, 2)), key
 
     x = _input(device).detach().bfloat16().requires_grad_()

@@ -71,7 +71,9 @@ def define(name: str, planner: Callable[..., Plan], parameters: str, returns: st
             p = 0.0
         if is_dynamo_compiling() and _is_for_kernels((key, *tensors), options):
             backend = forced()  # Dynamo guards only on what it has read
-            options = tuple([(v,) if s and isinstance(v, int) else v for v, s in zip(options, takes_sizes, strict=True)])
+            options = tuple(
+                [(v,) if s and isinstance(v, int) else v for v, s in zip(options, takes_sizes, strict=True)]
+            )
             return op(version_tag() + (backend.name if backend else ""), key, p, *tensors, *options)
         return run(planner, key, p, tensors, options)
 

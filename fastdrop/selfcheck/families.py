@@ -8,7 +8,9 @@ import torch
 
 from fastdrop import functional
 from fastdrop.backends.proof import OUT_OF_MEMORY, Verdict
+from fastdrop.ops import fusable
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Backend
+from fastdrop.runtime.key import own_key
 from fastdrop.selfcheck.verifying import Call, Calls, Operands, verify
 
 P = 0.7  # few enough terms are kept for one wrong mask bit to show in a sum
@@ -52,6 +54,17 @@ def _prebuilt_elementwise(new: Operands) -> Iterator[Call]:
     # Backward makes x's gradient and the dropped tensor in one pass.
     yield partial(functional.dropout_linear, x=new(67, 96), weight=new(80, 96), p=P, activation="gelu")
     yield from _bias(new)
+
+
+def _bits(new: Operands) -> Iterator[Call]:
+    """What a compiled graph runs. The reference runs on the CPU."""
+
+    def dropout(x: torch.Tensor, key: torch.Tensor | None) -> torch.Tensor:
+        if x.is_cpu:
+            return functional.dropout(x, P, key=key)
+        return fusable.dropout(x, own_key(key, x.device), P, (), (0, 1))
+
+    yield partial(dropout, x=new(67, 528))
 
 
 def _bias(new: Operands) -> Iterator[Call]:
@@ -112,6 +125,7 @@ def _attention(new: Operands) -> Iterator[Call]:
 ON_GPU = {
     "CUDA elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
     "Triton elementwise": Family(Backend.TRITON, DTYPES, _elementwise, is_elementwise=True),
+    "bits": Family(Backend.TRITON, (torch.float32,), _bits, is_elementwise=True),
     "norm": Family(Backend.TRITON, SINGLE, _norm),
     "bias": Family(Backend.TRITON, SINGLE, _bias),
     "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),

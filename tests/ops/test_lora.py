@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastdrop
 from fastdrop.backends import rule
 from fastdrop.functional import dropout_lora
-from fastdrop.ops import lora
 
 EXTRAS = ["", "residual", "residual up_bias", "weight", "weight bias up_bias"]
 # The dtypes of x, of the adapter and of autocast.
