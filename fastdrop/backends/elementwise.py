@@ -43,7 +43,7 @@ def forward(
 
 
 def relu_twice(drop: Drop, key: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two tensors that hold dropout(relu(x)), from one pass: relu'(x) * x is relu(x), so one comes out as a gradient."""
+    """dropout(relu(x)) twice, from one pass. relu'(x) * x is relu(x), so the second comes out as a gradient."""
     x = dense(x, drop.order)
     first, second = empty(x, x.shape, x.dtype, drop.order), empty(x, x.shape, x.dtype, drop.order)
     launch(drop, key, Elementwise(x, grad=x, out=first, grad_x=second))
