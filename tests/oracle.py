@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdrop
 from fastdrop import functional
@@ -140,7 +141,15 @@ def check(op, tensors, p=0.3, shared_dims=(), grad=None, wrap=lambda f: f, **opt
     return actual
 
 
-storage_address = torch._C._data_address  # data_ptr() would copy a lazy clone
+def storage_address(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+class Watching(TorchDispatchMode):
+    """Any dispatch mode sends fastdrop through its ops of torch's."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
 
 
 def kept_for_backward(function, ignoring=()):

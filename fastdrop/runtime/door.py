@@ -52,7 +52,7 @@ def _is_for_kernels(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
 def define(name: str, planner: Callable[..., Plan], parameters: str, returns: str = "Tensor") -> Door:
     """Defines fastdrop::<name>. `parameters` declares the planner's tensors and then its options."""
     count = parameters.count("Tensor")
-    takes_sizes = ["[1]" in parameter for parameter in parameters.split(",")[count:]]  # one, or a list of them
+    lists = ["[1]" in parameter for parameter in parameters.split(",")[count:]]  # a single size stands for a list
 
     def kernel(_tag: str, key: Any, p: float, *arguments: Any) -> Tensor:
         return run(planner, key, p, arguments[:count], arguments[count:])
@@ -71,10 +71,8 @@ def define(name: str, planner: Callable[..., Plan], parameters: str, returns: st
             p = 0.0
         if is_dynamo_compiling() and _is_for_kernels((key, *tensors), options):
             backend = forced()  # Dynamo guards only on what it has read
-            options = tuple(
-                [(v,) if s and isinstance(v, int) else v for v, s in zip(options, takes_sizes, strict=True)]
-            )
-            return op(version_tag() + (backend.name if backend else ""), key, p, *tensors, *options)
+            listed = [(v,) if is_list and isinstance(v, int) else v for v, is_list in zip(options, lists, strict=True)]
+            return op(version_tag() + (backend.name if backend else ""), key, p, *tensors, *listed)
         return run(planner, key, p, tensors, options)
 
     return door

@@ -1,14 +1,12 @@
 """torch.compile: no graph break, and backward always uses forward's mask."""
 
-import contextlib
-
 import pytest
 import torch
 import torch._functorch.config
 from conftest import INDUCTOR
 from oracle import EVERY_OP, OPS, call, check, operands, results
 from torch import nn
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -107,15 +105,7 @@ def test_every_memory_budget(device, budget, backend, checkpointed):
         return checkpoint(through_identity, x, w, use_reentrant=False) if checkpointed else through_identity(x, w)
 
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        assert_one_mask(torch.compile(function, fullgraph=budget > 0, backend=backend), device)
-
-
-@pytest.mark.slow
-@pytest.mark.torch_version
-def test_a_full_graph_at_budget_zero_names_the_setting():
-    compiled = torch.compile(through_identity, fullgraph=True)
-    with torch._functorch.config.patch(activation_memory_budget=0), pytest.raises(Exception, match="activation_memory"):
-        assert_one_mask(compiled, "cpu")
+        assert_one_mask(torch.compile(function, fullgraph=True, backend=backend), device)
 
 
 @pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs a newer torch")
@@ -127,8 +117,7 @@ def test_the_budget_of_a_region(budget):
             return through_identity(x, w)
 
     compiled = torch.compile(function, fullgraph=True)
-    with pytest.raises(Exception, match="activation_memory") if budget == 0 else contextlib.nullcontext():
-        assert_one_mask(compiled, "cpu")
+    assert_one_mask(compiled, "cpu")
 
 
 @pytest.mark.parametrize("backend", [INDUCTOR, "aot_eager"])
@@ -204,3 +193,32 @@ def test_a_number_of_rows_that_depends_on_the_data(device, op):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         actual, _ = results(torch.compile(function, fullgraph=True, backend="aot_eager"), tensors, grad)
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("outputs", [10, 72])
+def test_a_marked_range_of_batch_sizes_takes_one_graph(device, outputs):
+    model = fastdrop.convert(nn.Sequential(nn.Dropout(), nn.Linear(128, outputs), nn.Dropout())).to(device)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for batch in (4, 2, 40, 512):
+        x, found = torch.randn(batch, 128, device=device, requires_grad=True), []
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=512)
+        for run in (compiled, model):
+            torch.manual_seed(1)
+            found.append(torch.autograd.grad(run(x).sin().sum(), [x, *model.parameters()]))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("op", EVERY_OP)
+def test_dynamo_records_one_op_that_passes_opcheck(op):
+    graphs = []
+    torch.compile(lambda t: call(op, t), fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)(
+        operands(op)
+    )
+    (node,) = [node for node in graphs[0].graph.nodes if node.op == "call_function"]
+    real = {n: torch.randn(n.meta["example_value"].shape, requires_grad=True) for n in node.all_input_nodes}
+    tag, _, *arguments = torch.fx.map_arg(node.args, real.get)
+    torch.library.opcheck(node.target, (tag, fastdrop.new_key("cpu"), *arguments))

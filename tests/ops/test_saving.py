@@ -6,17 +6,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import INDUCTOR
-from oracle import Masked, kept_for_backward, operands, results, stock, storage_address
+from oracle import Masked, Watching, kept_for_backward, operands, results, stock, storage_address
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop import functional
+from fastdrop.ops import saving
 
-# A narrow Linear keeps its input, and a wide one the dropped tensor.
+# A narrow Linear saves a copy of its input, and a wide one the dropped tensor.
 LAYERS = [("dropout", 0), ("dropout_linear", 8), ("dropout_linear", 72), ("linear_dropout", 8), ("dropout_conv", 8)]
 layers = pytest.mark.parametrize(("op", "outputs"), [*LAYERS, ("conv_dropout", 8)])
 activations = pytest.mark.parametrize("activation", [None, "relu", "gelu"])
@@ -159,7 +160,7 @@ READERS = {
 
 @pytest.mark.parametrize("op", READERS)
 @pytest.mark.parametrize("change", ["hook", "dtype", "shape"])
-@pytest.mark.parametrize("mode", [nullcontext, partial(FlopCounterMode, display=False)], ids=["plain", "mode"])
+@pytest.mark.parametrize("mode", [nullcontext, Watching], ids=["plain", "mode"])
 def test_a_kept_tensor_that_is_replaced(device, op, change, mode):
     function, *shapes = READERS[op]
     x, weight = (torch.randn(shape).bfloat16().to(device, torch.float64).requires_grad_() for shape in shapes)
@@ -178,20 +179,6 @@ def test_a_kept_tensor_that_is_replaced(device, op, change, mode):
         weight.data = weight.data.bfloat16() if change == "dtype" else weight.data[:2].clone()  # as Module.to does
     with pytest.raises(RuntimeError, match="kept for backward was") if change == "shape" else nullcontext():
         torch.testing.assert_close(torch.autograd.grad(out, x), expected)
-
-
-@pytest.mark.torch_version
-@pytest.mark.parametrize("maker", ["linear", "norm", "relu", "attention"])
-def test_what_a_layer_has_just_made_is_shared(device, maker):
-    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 1, 6, 64), (4, 64)))
-    h = {
-        "linear": nn.Linear(64, 64, device=device),
-        "norm": nn.LayerNorm(64, device=device),
-        "relu": nn.ReLU(),
-        "attention": lambda x: nn.functional.scaled_dot_product_attention(x, x, x).transpose(1, 2).flatten(2),
-    }[maker](x)
-    kept = kept_for_backward(lambda: [functional.dropout_linear(h, down) for _ in range(3)], [down])
-    assert [storage_address(tensor) for tensor in kept] == [storage_address(h)]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -267,19 +254,18 @@ def test_a_checkpoint_may_recompute_on_memory_of_another_kind(device):
     torch.testing.assert_close(results(checkpointed, tensors, grad)[0], expected)
 
 
-def test_sharing_an_input_neither_copies_nor_moves_it(device):
-    x, weight = torch.randn(6, 32, device=device, requires_grad=True) * 1, torch.randn(4, 32, device=device)
-    before = storage_address(x)
-    kept = kept_for_backward(lambda: functional.dropout_linear(x, weight.requires_grad_()).sum().backward(), [weight])
-    assert [storage_address(tensor) for tensor in kept] == [before]
-    del kept
-    assert storage_address(x.detach().zero_()) == before
-
-
-def test_a_batch_that_threads_may_share_is_left_as_it_is(device):
-    x, weight = torch.randn(6, 32, device=device), torch.randn(4, 32, device=device, requires_grad=True)
-    out = functional.dropout_linear(x, weight)
-    assert out.requires_grad and not torch._C._is_cow_tensor(x)
+@pytest.mark.parametrize("op", SHARERS)
+def test_an_input_stays_as_it_was_and_may_be_offloaded(device, op):
+    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((12, 64), (4, 64)))
+    key, h = fastdrop.new_key(device), x * 1
+    expected = torch.autograd.grad(SHARERS[op](x * 1, down, key).sum(), [x, down])
+    storage, before = h.untyped_storage(), h.data_ptr()
+    loss = SHARERS[op](h, down, key).sum()
+    assert not torch._C._is_cow_tensor(h) and h.data_ptr() == before
+    storage.resize_(0)
+    storage.resize_(h.nbytes)
+    h.data.fill_(np.nan)
+    torch.testing.assert_close(torch.autograd.grad(loss, [x, down]), expected)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
@@ -309,6 +295,50 @@ ADAPTERS = {
 
 @pytest.mark.torch_version
 @pytest.mark.parametrize("name", ADAPTERS)
+def test_adapters_share_one_copy_and_free_it(device, name):
+    x, down = (torch.randn(shape, device=device, requires_grad=True) for shape in ((64, 128), (2, 128)))
+    h = x * 1
+    kept = kept_for_backward(lambda: [ADAPTERS[name](h, down) for _ in range(3)], [down])
+    assert [torch.equal(tensor, h) for tensor in kept if tensor.shape == h.shape] == [True]
+    assert storage_address(h) not in map(storage_address, kept)
+    outs = [ADAPTERS[name](x * 1, down)]
+    del kept
+    before = len(saving._copies)
+    outs[0].sum().backward()
+    assert len(saving._copies) == before - 1
+
+
+CHANGES = {
+    "nothing": lambda h: None,
+    "in_place": lambda h: h.mul_(2),
+    "no_grad": torch.no_grad()(lambda h: h.mul_(2)),
+    "data": lambda h: h.data.mul_(2),
+    "numpy": lambda h: h.detach().numpy().__imul__(2),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("order", [1, 2])
+def test_adapters_that_share_get_their_own_gradients(runner, name, change, order):
+    """The first one's backward has freed what it saved before the second one's runs."""
+    x, down = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((9, 64), (2, 64)))
+
+    def gradients(own):
+        torch.manual_seed(1)
+        h = x + 1
+        first = ADAPTERS[name](own(h), down)
+        CHANGES[change](h)
+        second = ADAPTERS[name](own(h), down)
+        of_first = torch.autograd.grad(first.sum(), down)
+        of_second = torch.autograd.grad(second.square().sum(), [x, down], create_graph=order == 2)
+        return of_first, torch.autograd.grad(of_second[1].square().sum(), [x, down]) if order == 2 else of_second
+
+    torch.testing.assert_close(gradients(lambda h: h), gradients(torch.clone))
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("name", ADAPTERS)
 def test_compiled_adapters_share_what_the_graph_made_and_copy_what_it_was_given(name, fresh_compiler):
     x, down, adapter = torch.randn(64, 32, requires_grad=True), torch.randn(2, 32, requires_grad=True), ADAPTERS[name]
 
@@ -333,13 +363,12 @@ def test_an_adapter_under_autocast_keeps_its_input_in_16_bits(device):
 
 
 @pytest.mark.torch_version
-@pytest.mark.parametrize(  # an input that GELU keeps raises, as in torch
-    ("name", "is_input"), [*((name, is_input) for name in ADAPTERS for is_input in (False, True)), ("gelu", False)]
-)
+@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("is_input", [False, True])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
 def test_a_write_within_the_compiled_graph(name, is_input, backend, fresh_compiler):
     x, down = torch.randn(64, 32, requires_grad=True), torch.randn(2, 32, requires_grad=True)
-    branch = ADAPTERS.get(name, lambda h, down: functional.dropout(h, activation="gelu") * down[0])
+    branch = ADAPTERS[name]
 
     def gradients(add):
         def block(h):
@@ -350,3 +379,42 @@ def test_a_write_within_the_compiled_graph(name, is_input, backend, fresh_compil
         return torch.autograd.grad(torch.compile(block, backend=backend, fullgraph=True)(x * 1).sum(), [x, down])
 
     torch.testing.assert_close(gradients(torch.Tensor.add_), gradients(torch.Tensor.add), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.torch_version
+@pytest.mark.usefixtures("disabled_afterwards", "fresh_compiler")
+@pytest.mark.parametrize("changed", ["query", "keys", "value", "bool", "additive", "learned", "expanded"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attention_lets_its_inputs_change(changed, compiled):
+    fastdrop.enable()
+    leaves = [torch.randn(2, 6, 3, 8, requires_grad=True) for _ in range(3)]
+    leaves += [torch.randn(2, 1, 1, 6, requires_grad=True)] * (changed == "learned")
+    pad, function = torch.randn(2, 1, 1, 6), lambda *inputs: F.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+
+    def gradients(alias):
+        inputs = dict(zip(("query", "keys", "value"), [(leaf * 1).transpose(1, 2) for leaf in leaves], strict=False))
+        mask = pad > -1 if changed == "bool" else leaves[3] * 1 if changed == "learned" else pad.clone()
+        torch.manual_seed(1)
+        out = function(*inputs.values(), mask.expand(2, 3, 6, 6) if changed == "expanded" else mask)
+        alias(inputs.get(changed, mask))[..., :2] = 0
+        return torch.autograd.grad(out.square().sum(), leaves)
+
+    expected = gradients(torch.zeros_like)
+    for alias in (torch.detach, lambda tensor: tensor.data):
+        torch.testing.assert_close(gradients(alias), expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("disabled_afterwards", "fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_layers_of_attention_share_one_copy_of_their_mask(compiled):
+    fastdrop.enable()
+    x, mask = torch.randn(2, 1, 64, 2, requires_grad=True), torch.randn(2, 1, 64, 64)
+
+    def layers(x, mask):
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, mask, 0.3)
+        return x
+
+    layers = torch.compile(layers, backend="aot_eager", fullgraph=True) if compiled else layers
+    assert mask.nbytes <= kept_bytes(lambda: layers(x, mask), [mask]) < 1.5 * mask.nbytes

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 from conftest import without_runtime
-from oracle import EVERY_OP, OPS, call, check, operands, results
+from oracle import EVERY_OP, OPS, Watching, call, check, operands, results
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop import functional
@@ -38,7 +37,7 @@ def test_every_path_gives_the_same_bits_for_a_seed(op, activation, dtype, monkey
         return results(lambda **t: call(op, t, **activated(op, activation)), tensors)[0], torch.get_rng_state()
 
     expected = step()
-    with FlopCounterMode(display=False):
+    with Watching():
         torch.testing.assert_close(step(), expected, rtol=0, atol=0)
     without_runtime(monkeypatch)
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
@@ -75,9 +74,52 @@ def test_a_plan_holds_no_tensor(device, op, activation):
 def test_the_cache_is_bounded_and_a_node_outlives_its_entry(device, monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 5)
     x = torch.ones(50, device=device, requires_grad=True)
-    outs = [functional.dropout(x, p / 32) for p in range(1, 20)]
+    outs = [functional.dropout(x[:size]) for size in range(1, 20)]
     assert len(plans._plans) == 5
-    assert all(torch.equal(torch.autograd.grad(out.sum(), x)[0], out) for out in outs)
+    assert all(torch.equal(torch.autograd.grad(out.sum(), x)[0][: len(out)], out) for out in outs)
+
+
+@ops
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_new_rate_is_right_and_plans_nothing(device, op, dtype):
+    tensors = operands(op, device, dtype)
+    for first, *others in ((0.02, 1e-9, 0.05, 0.0999), (0.9, 0.95, 1)):
+        for _ in range(2):  # loading the runtime changes how signatures are spelt
+            check(op, tensors, first, **activated(op, "gelu"))
+        planned = len(plans._plans)
+        for p in others:
+            check(op, tensors, p, **activated(op, "gelu"))
+        assert len(plans._plans) == planned
+
+
+@ops
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_each_gradient_alone(kernels, op, activation, create_graph):
+    tensors = operands(op, kernels.device)
+    out = call(op, tensors, **activated(op, activation))
+    gradient = functools.partial(torch.autograd.grad, out, grad_outputs=torch.randn_like(out), retain_graph=True)
+    alone = [gradient(inputs=tensor, create_graph=create_graph)[0] for tensor in tensors.values()]
+    torch.testing.assert_close(alone, list(gradient(inputs=list(tensors.values()))), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_that_nobody_asked_for_is_not_computed(create_graph):
+    tensors = operands("dropout_linear", outputs=72, rows=(8,))
+    out = call("dropout_linear", tensors, activation="gelu")
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(out, tensors["x"], torch.ones_like(out), create_graph=create_graph)
+    assert [event.name for event in profile.events()].count("aten::mm") == 1
+
+
+@ops
+def test_inference_mode_with_grad_enabled(device, op):
+    tensors, key = operands(op, device), fastdrop.new_key(device)
+    expected = call(op, tensors, key=key, **activated(op, "gelu"))
+    with torch.inference_mode(), torch.enable_grad():
+        out = call(op, tensors, key=key, **activated(op, "gelu"))
+    assert not out.requires_grad
+    torch.testing.assert_close(out, expected)
 
 
 def test_each_setting_gets_its_own_plan(device):
@@ -146,7 +188,7 @@ def test_a_second_backward_raises_as_in_torch(device):
 
 def test_an_error_in_the_general_backward_reaches_the_caller(device, monkeypatch):
     x = torch.randn(9, device=device, requires_grad=True)
-    monkeypatch.setattr("fastdrop.backends.reference.elementwise_backward", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("fastdrop.ops.dropout.gradient_through", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         torch.autograd.grad(functional.dropout(x).sum(), x, create_graph=True)
 
