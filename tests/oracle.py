@@ -101,7 +101,7 @@ def error_of(result, exact):
 def assert_as_exact(actual, exact, stock_error, what):
     """At most twice stock torch's error. Stock can be exact by luck, so its error counts as at least one rounding."""
     rounding = 1e-14 if actual.dtype == torch.float64 else torch.finfo(actual.dtype).eps
-    floor = rounding * max(1, error_of(torch.zeros_like(exact), exact))
+    floor = rounding * error_of(torch.zeros_like(exact), exact)
     error = error_of(actual, exact)
     assert error <= 2 * max(stock_error, floor), f"{what}: error {error:.3g}, stock torch's {stock_error:.3g}"
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from conftest import GPU
 from enabled import assert_left_to_torch, assert_same, seeded
+from model_zoo import needs_torchscript
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
@@ -313,6 +314,8 @@ def test_second_and_forward_derivatives_use_the_same_mask(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
+@pytest.mark.torch_version
 def test_a_jit_trace_holds_torchs_ops(device):
     fastdrop.enable()
     traced = torch.jit.trace(lambda x: F.dropout(x), torch.randn(9, device=device), check_trace=False)

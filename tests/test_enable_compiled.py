@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from enabled import assert_left_to_torch, assert_same, seeded
+from enabled import assert_same, seeded
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -51,10 +51,12 @@ def test_the_compiler_keeps_what_drops_nothing(device, mode, fresh_compiler):
         assert _compiled_ops(function, x) == stock
 
 
-def test_sizes_that_depend_on_data_still_compile(fresh_compiler):
+def test_sizes_that_depend_on_data_get_our_mask(fresh_compiler):
     x = torch.randn(CPU_KERNEL_FROM, 2)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        assert_left_to_torch(lambda: torch.compile(lambda: F.dropout(x[x > 0]), backend="aot_eager", fullgraph=True)())
+        fastdrop.enable()
+        compiled = torch.compile(lambda: F.dropout(x[x > 0]), backend="aot_eager", fullgraph=True)
+        assert_same(seeded(compiled), seeded(lambda: F.dropout(x[x > 0])))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_compiled_attention_is_ours(device, fresh_compiler):
     fastdrop.enable()
     layer = nn.MultiheadAttention(8, 2, dropout=0.5).requires_grad_(False)
     found = _compiled_ops(lambda x: layer(x, x, x, need_weights=False)[0], torch.randn(5, 3, 8))
-    assert found.count("fastdrop.forward.default") == 1
+    assert found.count("fastdrop.AttentionForward.default") == 1
 
 
 def test_dynamo_leaves_the_kernels_alone_after_a_graph_break(device, fresh_compiler):

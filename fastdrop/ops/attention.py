@@ -50,6 +50,9 @@ class Attention(Op):
         native.attention(self.drop, key, self.softmax, operands)
         return results
 
+    def copy_order(self) -> Dims:
+        return _CONTIGUOUS
+
     def saved(self) -> dict[str, str]:
         return {name: name for name in (*_INPUTS, "logsumexp")}
 
@@ -102,14 +105,11 @@ def _plan_kernel(
             return lambda key, p, query, keys, value, attn_mask: run(
                 _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order)
             )
-    # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as a cache
-    # does. Only a value that needs no cast, no reshaping and no repeating of heads is saved as it is.
-    is_saved = value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1]
-    is_saved = is_saved and needs != ("value",)
-    copies = "query", "keys", *([] if is_saved else ["value"]), *([] if attn_mask is None else ["attn_mask"])
+    # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as to a cache.
+    copies = _INPUTS[: 3 if attn_mask is None else 4]
     orders = [_row_order(tensor, 4) for tensor in (query, keys, value)]
     op = Attention(Drop(p).over(order, Backend.NATIVE), needs, softmax, *orders, copies=copies if needs else ())
-    return saving.bind_saving(op, query, keys, value, attn_mask, shares=("attn_mask", _CONTIGUOUS))
+    return saving.bind_saving(op, query, keys, value, attn_mask, shares="attn_mask")
 
 
 def _heads(tensor: Tensor) -> int:

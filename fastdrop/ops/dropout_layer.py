@@ -187,7 +187,7 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     weight_order = memory_order(weight) if is_conv else (0, 1)
     copies = ("x",) if saves == "x" and not saves_input else ()
     op = DropoutLayer(drop, needs, layer, method, saves, x.dtype, output_order, weight_order, adds_bias, copies=copies)
-    shares = ("x", drop.order) if casts.shares_input else None
+    shares = "x" if casts.shares_input else None
     if casts.for_kernels is None:
         return saving.bind_saving(op, x, weight, bias, shares=shares)
     return with_cast_parameters(at_first_call(partial(saving.bind_saving, op, shares=shares)), casts.for_kernels)

@@ -163,7 +163,7 @@ def _in_steps(scale: Any, drops: bool, dtype: torch.dtype) -> Plan:
 
 def _fused(op: Lora, x: Tensor, down: Tensor, *others: Operand) -> Plan:
     """One node, after any casts."""
-    bind_to = partial(saving.bind_saving, op, shares=("x", op.drop.order))
+    bind_to = partial(saving.bind_saving, op, shares="x")
     _up, _residual, up_bias, *base = others
     is_cast = x.dtype is op.input_dtype and down.dtype is op.adapter_dtype
     if op.drop.p and is_cast and up_bias is None and all(t is None or t.dtype is op.input_dtype for t in base):

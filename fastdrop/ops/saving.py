@@ -60,9 +60,9 @@ def read(x: Tensor, order: Dims, copies: bool, shared: Operand = None) -> Readin
     return Reading(source, copy, copy)
 
 
-def _traced_copy(x: Tensor) -> Tensor:
+def _compiled_copy(x: Tensor) -> Tensor:
     """A graph writes to nothing that it has made and saves, but its caller may write to its inputs."""
-    return torch.ops.fastdrop.copy(x) if private.is_compiled(x) and not private.is_made_in_graph(x) else x.clone()
+    return x.clone() if private.is_made_in_graph(x) else torch.ops.fastdrop.copy(x)
 
 
 def _identity(x: Tensor, order: Dims) -> tuple | None:
@@ -86,21 +86,21 @@ def _has_same_bits(x: Tensor, copy: Tensor) -> bool:
     return torch.equal(x, copy)
 
 
-def bind_saving(op: Op, *inputs: Any, shares: tuple[str, Dims] | None = None) -> Plan:
+def bind_saving(op: Op, *inputs: Any, shares: str | None = None) -> Plan:
     """`bind` for an op that may have `copies`.
 
-    `shares` names an input that several calls are likely to read, as the adapters on q, k and v do, and gives the order
-    of its copy. They then save one copy. The op's last input, `shared`, takes that copy, and is left out here.
+    `shares` names an input that several calls are likely to read, as the adapters on q, k and v do. They then save
+    one copy. The op's last input, `shared`, takes that copy, and is left out here.
     """
-    if op.copies and private.is_traced():
+    if op.copies and private.is_compiling():
         node, copied = bind(replace(op, copies=()), *inputs), [name in op.copies for name in op.inputs]
         return lambda key, p, *inputs: node(
-            key, p, *[_traced_copy(t) if is_copied else t for t, is_copied in zip(inputs, copied, strict=False)]
+            key, p, *[_compiled_copy(t) if is_copied else t for t, is_copied in zip(inputs, copied, strict=False)]
         )
-    if shares is None or shares[0] not in op.copies:
+    if shares not in op.copies or private.is_traced():
         return bind(op, *inputs)
-    name, order = shares
-    index, copying, reusing = op.inputs.index(name), bind(op, *inputs, returned=f"{name}_copy"), None
+    index, order = op.inputs.index(shares), op.copy_order()
+    copying, reusing = bind(op, *inputs, returned=f"{shares}_copy"), None
     strides = strides_in(order, inputs[index].shape)
 
     def plan(key: Operand, p: float, *inputs: Any) -> Tensor:

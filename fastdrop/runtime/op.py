@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.drop import Backend, Dims, Drop
 
 Operand = Tensor | None
 Operands = Sequence[Any]  # tensors, of which those that a call lacks or does not need are None
@@ -59,6 +59,10 @@ class Op:
 
     def is_recordable(self, device: torch.device) -> bool:
         return self.drop.backend is Backend.NATIVE or device.type == "cuda"
+
+    def copy_order(self) -> Dims:
+        """How the copies lie in memory."""
+        return self.drop.order
 
     def at_rate(self, p: float) -> Self:
         """A plan serves many rates, so its op holds only a nominal one."""

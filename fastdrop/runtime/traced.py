@@ -16,7 +16,7 @@ from fastdrop.runtime import extension, loader, plans, private
 from fastdrop.runtime.drop import Dims
 from fastdrop.runtime.library import Conv, Layer, Linear
 from fastdrop.runtime.op import Names, Op, Operand, Tensors
-from fastdrop.runtime.recorder import Recorder, layout_of
+from fastdrop.runtime.recorder import Recorder, empty, layout_of
 
 LIBRARY = torch.library.Library("fastdrop", "FRAGMENT")
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -66,8 +66,13 @@ def _returned_grads(op: Op) -> list[str]:
     return [name for name in op.needs if name != "residual"]
 
 
-def _forward(op: Op, key: Operand, *inputs: Operand) -> list[Tensor]:
-    results = op.empty_results(*inputs) if key is None else op.forward(key, *inputs)
+def _forward(op: Op, key: Operand, *inputs: Any) -> list[Tensor]:
+    if key is None:
+        originals = [(name, tensor) for name, tensor in zip(op.inputs, inputs, strict=True) if name in op.copies]
+        copies = {f"{name}_copy": empty(t, t.shape, t.dtype, op.copy_order()) for name, t in originals}
+        results = op.empty_results(*inputs) | copies
+    else:
+        results = op.forward(key, *inputs)
     return [results[name] for name in op.results()]
 
 

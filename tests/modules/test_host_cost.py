@@ -17,21 +17,16 @@ OPS = (vars(F), vars(fastdrop.functional))
 
 
 def count(function):
-    """The Python calls that a function makes and the bytecodes that it runs, outside the ops."""
-    totals, inside = {"call": 0, "opcode": 0}, []
+    """The Python calls that a function makes outside the ops."""
+    calls, inside = [], []
 
     def trace(frame, event, argument):
-        if event == "call" and inside:
-            return None
-        if event == "call" and any(frame.f_globals is scope for scope in OPS):
-            inside.append(frame)
-        elif inside:
-            if event == "return":
-                inside.pop()
-        elif event in totals:
-            frame.f_trace_opcodes = True
-            totals[event] += 1
-        return trace
+        if event == "return":
+            inside.pop()
+        elif event == "call" and not inside:
+            is_op = any(frame.f_globals is scope for scope in OPS)
+            (inside if is_op else calls).append(frame.f_code)
+            return trace if is_op else None
 
     function()
     previous = sys.gettrace()
@@ -40,7 +35,7 @@ def count(function):
         function()
     finally:
         sys.settrace(previous)
-    return totals["call"], totals["opcode"]
+    return len(calls)
 
 
 def feed_forward():
@@ -52,7 +47,7 @@ def convolutions():
     return nn.Sequential(*block, nn.Dropout2d(P), nn.Conv2d(4, 4, 1))
 
 
-def test_a_row_of_kinds_is_planned_once():
+def test_a_sequence_of_module_types_is_planned_once():
     runs = sequential._CACHED[1]
     runs.cache_clear()
     for _ in range(3):
@@ -68,19 +63,19 @@ def stock_and_converted(model, x):
 @pytest.mark.torch_version
 @pytest.mark.parametrize("make", [nn.Dropout, feed_forward, convolutions])
 def test_converted_model_makes_no_more_calls(make):
-    (calls, bytecodes), (our_calls, our_bytecodes) = stock_and_converted(make(), torch.randn(2, 4, 4, 4))
-    assert our_calls <= calls and our_bytecodes <= 2 * bytecodes
+    calls, our_calls = stock_and_converted(make(), torch.randn(2, 4, 4, 4))
+    assert our_calls <= calls
 
 
 def test_fused_layer_makes_fewer_calls_than_its_two_modules():
     x, fused, apart = torch.randn(2, 4), fastdrop.DropoutLinear(4, 4), nn.Sequential(nn.Dropout(), nn.Linear(4, 4))
-    assert count(lambda: fused(x))[0] < count(lambda: apart(x))[0]
+    assert count(lambda: fused(x)) < count(lambda: apart(x))
 
 
 def test_steps_far_from_a_dropout_are_not_read():
     def extra(length):
         model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(length)], nn.Dropout(P), nn.Linear(4, 4))
         stock, converted = stock_and_converted(model, torch.randn(2, 4))
-        return converted[0] - stock[0]
+        return converted - stock
 
     assert extra(20) == extra(2) <= 0

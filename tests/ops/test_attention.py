@@ -182,12 +182,14 @@ def test_output_may_be_changed_in_place(runner, dtype):
     assert all(torch.equal(found[name], expected[name]) for name in tensors)
 
 
-def test_input_changed_before_backward_raises(runner):
-    tensors = {name: tensor.clone() for name, tensor in operands().items()}
-    out = ours(**tensors)
-    tensors["keys"].zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
+def test_an_input_may_change_before_backward(runner):
+    leaves, key = operands(), fastdrop.new_key("cpu")
+    expected = torch.autograd.grad(attend(**leaves, dropout_p=0.3, key=key).sum(), leaves["query"])
+    tensors = {name: leaf.clone() for name, leaf in leaves.items()}
+    out = attend(**tensors, dropout_p=0.3, key=key)
+    for tensor in tensors.values():
+        tensor.zero_()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves["query"]), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
@@ -240,7 +242,7 @@ def test_other_tensors_go_to_torch(kind):
     inputs = OTHER_TENSORS[kind](*operands().values())
     found, expected = (torch.manual_seed(0) and f(*inputs, 0.3) for f in (attend, F.scaled_dot_product_attention))
     assert type(found) is type(expected) and all(map(torch.equal, found.unbind(), expected.unbind()))
-    assert not attention.serves(*inputs, 0.3, False, None, False)
+    assert not attention.serves(0.3, inputs, False, None, False)
 
 
 @pytest.mark.parametrize("key", [None, KEY.to("meta")], ids=["stock", "reference"])
@@ -262,13 +264,13 @@ def test_gpu_runs_torchs_unless_given_a_key(device):
 def test_serves_only_what_runs_without_torchs_attention(monkeypatch):
     query, keys, value = operands().values()
     options = 0.3, False, None, False
-    assert not attention.serves(query, keys, value, None, 0.0, *options[1:])
-    assert not attention.serves(query, keys[..., 1:], value, None, *options)
-    assert not attention.serves(query[:1], keys[:1], value, None, *options)
+    assert not attention.serves(0.0, (query, keys, value, None), *options[1:])
+    assert not attention.serves(0.3, (query, keys[..., 1:], value, None), *options[1:])
+    assert not attention.serves(0.3, (query[:1], keys[:1], value, None), *options[1:])
     monkeypatch.delattr(F, "scaled_dot_product_attention")
     for backend in ("native", "reference"):
         with fastdrop.use_backend(backend):
-            assert attention.serves(query, keys, value, None, *options)
+            assert attention.serves(0.3, (query, keys, value, None), *options[1:])
             assert attend(query, keys, value, None, 0.3).shape == (2, 2, 19, 24)
 
 

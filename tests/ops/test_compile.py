@@ -218,7 +218,7 @@ def test_dynamo_records_one_op_that_passes_opcheck(op):
     torch.compile(lambda t: call(op, t), fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)(
         operands(op)
     )
-    (node,) = [node for node in graphs[0].graph.nodes if node.op == "call_function"]
+    (node,) = [node for node in graphs[0].graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     real = {n: torch.randn(n.meta["example_value"].shape, requires_grad=True) for n in node.all_input_nodes}
     tag, _, *arguments = torch.fx.map_arg(node.args, real.get)
     torch.library.opcheck(node.target, (tag, fastdrop.new_key("cpu"), *arguments))

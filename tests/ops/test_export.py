@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from model_zoo import needs_torchscript
 from torch import nn
 
 import fastdrop
@@ -64,6 +65,8 @@ def test_export_holds_stock_ops(strict, training):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+@needs_torchscript
+@pytest.mark.torch_version
 def test_jit_trace_holds_stock_ops():
     model, x = network().eval(), batch(5)
     traced = torch.jit.trace(model, batch())

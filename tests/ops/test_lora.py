@@ -8,9 +8,8 @@ import pytest
 import torch
 from conftest import GPU
 from lora_oracle import BF16, F16, F32, F64, SCALE, check, operands, ours, stock
-from oracle import Masked, kept_for_backward, results
+from oracle import Masked, Watching, kept_for_backward, results
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop.backends import rule
@@ -243,8 +242,8 @@ def test_checkpoints_and_dispatch_modes_give_the_plain_gradients(device, way):
     tensors = operands(device, BF16, F32, extras="weight")
     x, leaves = tensors.pop("x"), [tensors["down"], tensors["up"]]
 
-    def counted(f, x):
-        with FlopCounterMode(display=False):
+    def watched(f, x):
+        with Watching():
             return f(x)
 
     def step(wrap):
@@ -254,7 +253,7 @@ def test_checkpoints_and_dispatch_modes_give_the_plain_gradients(device, way):
         wrap(lambda x: ours(x, **tensors), x * 1).sin().sum().backward()
         return [leaf.grad for leaf in (x, *leaves)]
 
-    wrap = counted if way == "mode" else lambda f, x: checkpoint(f, x, use_reentrant=way == "reentrant")
+    wrap = watched if way == "mode" else lambda f, x: checkpoint(f, x, use_reentrant=way == "reentrant")
     torch.testing.assert_close(step(wrap), step(lambda f, x: f(x)), rtol=0, atol=0)
 
 
