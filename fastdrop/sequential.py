@@ -1,7 +1,7 @@
 """Runs a row of modules with each dropout fused with its neighbours.
 
 Each call reads the modules afresh and reduces each to a kind, so a hook, a new `p` or a swapped child takes effect at
-once. What fuses with what depends on the kinds alone, and is planned once for each row of kinds.
+once. What fuses with what depends on the module types alone, and is planned once for each sequence of them.
 """
 
 from collections.abc import Callable, Collection, Sequence

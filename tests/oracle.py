@@ -100,8 +100,11 @@ def error_of(result, exact):
 
 def assert_as_exact(actual, exact, stock_error, what):
     """At most twice stock torch's error. Stock can be exact by luck, so its error counts as at least one rounding."""
-    rounding = 1e-14 if actual.dtype == torch.float64 else torch.finfo(actual.dtype).eps
-    floor = rounding * error_of(torch.zeros_like(exact), exact)
+    largest = error_of(torch.zeros_like(exact), exact)
+    if actual.itemsize == 2:  # kernels work in float32, where GELU cancels terms of size 1 however small its result
+        floor = max(torch.finfo(actual.dtype).eps * largest, torch.finfo(torch.float32).eps)
+    else:
+        floor = (1e-14 if actual.dtype == torch.float64 else torch.finfo(actual.dtype).eps) * max(1, largest)
     error = error_of(actual, exact)
     assert error <= 2 * max(stock_error, floor), f"{what}: error {error:.3g}, stock torch's {stock_error:.3g}"
 
