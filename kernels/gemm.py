@@ -10,7 +10,7 @@ import triton.language as tl
 from fastdrop.kernels.activation import activate
 from fastdrop.kernels.launch import kernel, unpack_scale
 from fastdrop.kernels.mask import drop_both, drop_tile, read_key
-from fastdrop.kernels.tile import activate_input, activate_output, dot, store_dropped, zero_sums
+from fastdrop.kernels.tile import activate_input, activate_output, dot, only_if, store_dropped, zero_sums
 
 
 @kernel
@@ -64,7 +64,7 @@ def masked_input_kernel(
         offs, inside = offs_m[:, None] * C + offs_c[None, :], (offs_m < M)[:, None] & (offs_c < C)[None, :]
         s = tl.load(s_ptr + offs, inside, 0)
         if copy_ptr is not None:
-            tl.store(copy_ptr + offs, s, inside & (first_n == 0))
+            tl.store(copy_ptr + offs, s, only_if(first_n == 0, inside))
         s = activate_input(s, saved_ptr, offs, inside, ACTIVATION, WIDE)
         if GROUPING is not None:
             s = drop_tile(s, mask, offs_m * C + first_c, 1, GROUPING)
@@ -78,12 +78,12 @@ def masked_input_kernel(
     scale = unpack_scale(scale_bits, tl.float32)
     acc *= scale
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + offs_n, (offs_n < N) & (part == 0), 0).to(tl.float32)[None, :]
+        acc += tl.load(bias_ptr + offs_n, only_if(part == 0, offs_n < N), 0).to(tl.float32)[None, :]
     offs_r = first_r + tl.arange(0, BLOCK_R)
     out_ptr += part * R * N + offs_r[:, None] * stride_or + offs_n[None, :] * stride_on
     tl.store(out_ptr, acc, (offs_r < R)[:, None] & (offs_n < N)[None, :])
     if sums_ptr is not None:
-        tl.store(sums_ptr + part * R + offs_r, tl.sum(sums, 0) * scale, (offs_r < R) & (first_n == 0))
+        tl.store(sums_ptr + part * R + offs_r, tl.sum(sums, 0) * scale, only_if(first_n == 0, offs_r < R))
 
 
 @kernel

@@ -15,6 +15,12 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def only_if(condition: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """condition & inside, for a scalar condition. Triton 3.9's interpreter makes integers of that, and no mask."""
+    return tl.where(condition, inside, False)
+
+
+@triton.jit
 def activate_input(
     value: tl.tensor,
     saved_ptr: tl.tensor,

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fastdrop.kernels.launch import kernel, unpack_scale
 from fastdrop.kernels.mask import drop_tile, read_key
-from fastdrop.kernels.tile import activate_input, activate_output, dot, store_dropped, zero_sums
+from fastdrop.kernels.tile import activate_input, activate_output, dot, only_if, store_dropped, zero_sums
 
 
 @triton.jit
@@ -208,4 +208,5 @@ def conv_weight_kernel(
     offs = ((part * K + offs_g[:, None]) * TAPS + tap) * C + offs_x[None, :]
     tl.store(out_ptr + offs, acc * scale, (offs_g < K)[:, None] & (offs_x < C)[None, :])
     if sums_ptr is not None:
-        tl.store(sums_ptr + part * K + offs_g, tl.sum(sums, 0) * scale, (offs_g < K) & (tap == 0) & (first_x == 0))
+        is_first = (tap == 0) & (first_x == 0)
+        tl.store(sums_ptr + part * K + offs_g, tl.sum(sums, 0) * scale, only_if(is_first, offs_g < K))
