@@ -21,6 +21,10 @@ def _why_not_on_gpu(device: torch.device) -> str | None:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # it compiles a C module here, and can fail in many ways
         return f"Triton cannot start ({error})"
+    # Before 3.8 it leaves out a fence and a barrier that these chips' tensor cores need (its PRs 9610 and 9615).
+    version = tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+    if torch.cuda.get_device_capability(device)[0] in (10, 11) and version < (3, 8):
+        return "sm_100 to sm_110 need Triton 3.8 or newer"
     return None
 
 

@@ -56,6 +56,11 @@ def sm_60(monkeypatch, _):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (6, 0))
 
 
+def old_triton_on_sm_100(monkeypatch, _):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (10, 0))
+    monkeypatch.setattr("triton.__version__", "3.7.1")
+
+
 def our_kernels(op):
     tensors = operands(op, "cuda", torch.float16, 64)
     log = importlib.import_module("nullgpu").launches(lambda: call(op, tensors).sum().backward())
@@ -69,6 +74,7 @@ def our_kernels(op):
     [
         ([no_c_compiler], {"cuda"}, {"cuda"}),
         ([sm_60], {"cuda"}, {"cuda"}),
+        ([old_triton_on_sm_100], {"cuda"}, {"cuda"}),
         ([no_cuda_build], {"elementwise_kernel"}, {"norm_kernel", "norm_backward_kernel", "sum_kernel"}),
         ([no_machine_code], {"elementwise_kernel"}, {"norm_kernel", "norm_backward_kernel", "sum_kernel"}),
         ([rocm], set(), set()),
@@ -93,6 +99,7 @@ def test_training_goes_on(monkeypatch, tmp_path, faults, elementwise, norm):
         (no_c_compiler, "triton", "Triton cannot start"),
         (rocm, "triton", "inline PTX"),
         (sm_60, "triton", "sm_70"),
+        (old_triton_on_sm_100, "triton", "Triton 3.8 or newer"),
         (no_cuda_build, "native", "without nvcc"),
         (no_machine_code, "native", "no kernel image"),
     ],
