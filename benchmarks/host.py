@@ -122,6 +122,66 @@ def stock_step(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled
     return _step(torch.compile(model, backend=backend) if backend else model, inputs, list(model.parameters()))
 
 
+def new_rates(make: Callable[[], nn.Module], *shape: int) -> Pair:
+    """A schedule sets a new p at every step."""
+
+    def step(model: nn.Module) -> Step:
+        dropouts, rates = [m for m in model.modules() if isinstance(m, nn.Dropout)], random.Random(0)
+        plain = _step(model, [_input(*shape)], list(model.parameters()))
+
+        def scheduled() -> object:
+            for dropout in dropouts:
+                dropout.p = rates.uniform(0.05, 0.45)
+            return plain()
+
+        return scheduled
+
+    return Pair(step(_converted(stock := make())), step(stock))
+
+
+def input_gradient(make: Callable[[], nn.Module], *shape: int) -> Pair:
+    """Backward alone, for the input's gradient alone."""
+    stock, x = make(), _input(*shape)
+    outs = _converted(stock)(x), stock(x)
+    return Pair(*(functools.partial(torch.autograd.grad, out, x, torch.ones_like(out), True) for out in outs))
+
+
+def gradient_penalty(make: Callable[[], nn.Module], *shape: int) -> Pair:
+    stock, x = make(), _input(*shape)
+
+    def step(model: nn.Module) -> object:
+        (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), list(stock.parameters()), allow_unused=True)
+
+    return Pair(functools.partial(step, _converted(stock)), functools.partial(step, stock))
+
+
+def one_query(batch: int, heads: int, keys: int, width: int) -> Step:
+    inputs = [torch.randn(batch, heads, length, width, requires_grad=True) for length in (1, keys, keys)]
+    return _step(functools.partial(nn.functional.scaled_dot_product_attention, dropout_p=0.1), inputs, [])
+
+
+def gpt2_with_lora() -> Pair:
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(r=16, lora_dropout=0.1, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
+    stock = peft.get_peft_model(transformers.GPT2Model(transformers.GPT2Config(n_layer=4, use_cache=False)), config)
+    tokens, leaves = torch.randint(1000, (8, 128)), [p for p in stock.parameters() if p.requires_grad]
+
+    def step(model: Any) -> object:
+        return torch.autograd.grad(model(input_ids=tokens).last_hidden_state.mean(), leaves)
+
+    return Pair(*(functools.partial(step, torch.compile(model)) for model in (_converted(stock), stock)))
+
+
+def mlp(width: int, activation: type[nn.Module]) -> Callable[[], nn.Module]:
+    def hidden() -> list[nn.Module]:
+        return [nn.Linear(width, width), activation(), nn.Dropout(0.1)]
+
+    return lambda: nn.Sequential(*hidden(), *hidden(), nn.Linear(width, 1))
+
+
 def _layer(kind: type, *sizes: Any, **options: Any) -> Callable[[], nn.Module]:
     return functools.partial(kind, *sizes, **options)
 
@@ -161,6 +221,7 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "Llama with LoRA, new lengths": lambda: library("llama_lora", LENGTHS, 8),
         "decoder layer, compiled": lambda: modules(DECODER, TOKENS, TOKENS, compiled=True),
         "feed-forward, compiled": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP, compiled=True),
+        "GPT-2 with LoRA, compiled": gpt2_with_lora,
         "enable: dropout": lambda: enabled(lambda: stock_step(DROP, TOKENS)),
         "enable: dropout, eval": lambda: enabled(lambda: stock_step(DROP().eval, TOKENS)),
         "enable: BERT-base": lambda: enabled(lambda: library("bert").stock),
@@ -176,6 +237,13 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "dropout, Linear": row((8, 8), DROP, _layer(nn.Linear, 8, 8)),
         "Linear, dropout": row((8, 8), _layer(nn.Linear, 8, 8), DROP),
         "dropout, convolution": row((1, 4, 4, 4), DROP, _layer(nn.Conv2d, 4, 4, 3, padding=1)),
+        "dropout, compiled": row((64,), DROP, compiled=True),
+        "MLP, compiled": lambda: modules(mlp(16, nn.GELU), (8, 16), compiled=True),
+        "MLP, a new p at each step": lambda: new_rates(mlp(16, nn.ReLU), 8, 16),
+        "MLP 512, the input's gradient alone": lambda: input_gradient(mlp(512, nn.GELU), 256, 512),
+        "MLP 512, gradient penalty": lambda: gradient_penalty(mlp(512, nn.GELU), 256, 512),
+        "MLP 64, gradient penalty": lambda: gradient_penalty(mlp(64, nn.ReLU), 64, 64),
+        "enable: attention, one query": lambda: enabled(lambda: one_query(256, 8, 77, 64)),
         "enable: dropout": lambda: enabled(lambda: stock_step(DROP, (64,))),
         "enable: dropout, eval": lambda: enabled(lambda: stock_step(DROP().eval, (64,))),
         "enable: encoder layer, compiled": lambda: enabled(lambda: stock_step(SMALL, (2, 64, 64), compiled=True)),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from conftest import GPU
 from lora_oracle import BF16, F16, F32, F64, SCALE, check, operands, ours, stock
-from oracle import Masked, Watching, kept_for_backward, results
+from oracle import Masked, Watching, error_of, kept_for_backward, results, widen
 from torch.utils.checkpoint import checkpoint
 
 import fastdrop
@@ -211,16 +211,18 @@ def test_three_adapters_keep_one_input(device, backend, rank, fresh_compiler):
 @pytest.mark.parametrize("extras", ["residual up_bias", "weight bias"])
 @pytest.mark.parametrize("p", [0, 0.3])
 def test_double_backward(device, p, extras):
-    dtype, tolerance = (F64, {}) if device == "cpu" else (F16, {"rtol": 0.05, "atol": 0.5})
-    tensors, key = operands(device, dtype, extras=extras, shape=(3, 8), outputs=8), fastdrop.new_key(device)
-    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    tensors = operands(device, F64 if device == "cpu" else F16, extras=extras, shape=(3, 8), outputs=8)
+    key = fastdrop.new_key(device)
+    masked, fused = partial(stock, Masked(p, key)), partial(ours, p=p, key=key)
 
-    def second(out):
-        grads = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+    def second(function, tensors):
+        leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        grads = torch.autograd.grad(function(**tensors).sin().sum(), leaves, create_graph=True)
         return torch.autograd.grad(sum(grad.sin().sum() for grad in grads), leaves)
 
-    expected = second(stock(Masked(p, key), **tensors))
-    torch.testing.assert_close(second(ours(**tensors, p=p, key=key)), expected, **tolerance)
+    for actual, exact in zip(second(fused, tensors), second(masked, widen(tensors)), strict=True):
+        roundings = 50 * torch.finfo(actual.dtype).eps  # each sine turns the rounding of a sum near 10 into its own
+        assert error_of(actual, exact) <= max(roundings, 1e-12) * exact.abs().max()
 
 
 @pytest.mark.torch_version
