@@ -1,6 +1,7 @@
 """The cache of plans. A planner checks a call and makes every decision; what it returns only does the work."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,11 @@ from fastdrop.runtime.private import form
 # plan(key, p, *tensors). It must not hold on to the tensors that its planner saw, nor drop at the rate that it saw.
 Plan = Callable[..., Any]
 
-MOST_PLANS = 4096
+MOST_PLANS, MOST_NEW_PLANS = 4096, 12
 _plans: dict[tuple, Plan] = {}
+_new: deque[tuple] = deque()  # the entries of _plans, oldest first
+_established: deque[tuple] = deque()
+_planned: deque[int] = deque(maxlen=2048)  # the hashes of the latest entries, also of those that are gone
 _lock = threading.Lock()
 
 
@@ -70,12 +74,26 @@ def _plan(entry: tuple, key: Any, tensors: tuple[Any, ...]) -> Plan:
         return planner(key, p, *tensors, *options)
     if plan is None:
         plan = planner(key, p, *tensors, *options)
-        with _lock:
-            _plans[entry] = plan
-            if len(_plans) > MOST_PLANS:
-                del _plans[next(iter(_plans))]
+        _remember(entry, plan, next(tensor for tensor in tensors if tensor is not None).is_cpu)
     return plan
 
 
+def _remember(entry: tuple, plan: Plan, is_cpu: bool) -> None:
+    """A plan's small allocations split the free blocks of the heap, which CPU tensors then cannot reuse.
+
+    So few plans for a CPU are kept, but for those whose signatures keep coming back.
+    """
+    with _lock:
+        _plans[entry] = plan
+        _planned.append(hash(entry))
+        is_new = is_cpu and _planned.count(_planned[-1]) < 3
+        entries, most = (_new, MOST_NEW_PLANS) if is_new else (_established, MOST_PLANS)
+        entries.append(entry)
+        if len(entries) > most:
+            _plans.pop(entries.popleft(), None)
+
+
 def forget() -> None:
-    _plans.clear()
+    with _lock:
+        for held in (_plans, _new, _established, _planned):
+            held.clear()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import threading
 import weakref
 
@@ -73,10 +74,22 @@ def test_a_plan_holds_no_tensor(device, op, activation):
 
 def test_the_cache_is_bounded_and_a_node_outlives_its_entry(device, monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 5)
+    monkeypatch.setattr(plans, "MOST_NEW_PLANS", 5)
     x = torch.ones(50, device=device, requires_grad=True)
     outs = [functional.dropout(x[:size]) for size in range(1, 20)]
     assert len(plans._plans) == 5
     assert all(torch.equal(torch.autograd.grad(out.sum(), x)[0][: len(out)], out) for out in outs)
+
+
+def test_a_cpu_keeps_the_plans_that_come_back_and_few_others(monkeypatch):
+    planned, plan = [], node.Node.__init__
+    monkeypatch.setattr(node.Node, "__init__", lambda *arguments: planned.append(1) or plan(*arguments))
+    x, model_sizes, new_sizes = torch.ones(2000), range(1, 101), iter(range(101, 2000))
+    for _ in range(5):
+        planned.clear()
+        for size in [*model_sizes, *itertools.islice(new_sizes, 100)]:
+            functional.dropout(x[:size])
+    assert len(planned) == 100 and len(plans._plans) == 100 + plans.MOST_NEW_PLANS
 
 
 @ops
