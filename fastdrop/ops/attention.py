@@ -40,7 +40,8 @@ class Attention(Op):
     def forward(
         self, key: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, shared: Operand = None
     ) -> Tensors:
-        results, inputs = self.empty_results(query, keys, value), [query, keys, value, attn_mask]
+        results = self.empty_results(query, keys, value)
+        inputs: list[Any] = [query, keys, value, attn_mask]
         for index, name in enumerate(_INPUTS):
             if name in self.copies:
                 reading = saving.read(inputs[index], _CONTIGUOUS, True, shared if name == "attn_mask" else None)

@@ -106,8 +106,9 @@ def plan(
     has_kernel = backend not in rule.UNFUSED and not fusable.pays(x, ()) and (swapped or x.is_contiguous())
     if has_kernel and rule.fuses_norm(x, dtype, math.prod(shape)):
         drop, needs = drop.over(memory_order(x), backend), needs_of(x=x, addend=residual, weight=weight, bias=bias)
-        dtypes = [dtype if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
-        op = DropoutAddNorm(drop, needs, len(shape), eps, *dtypes, torch.float32 if autocast else dtype)  # type: ignore[call-arg, misc]
+        weight_dtype, bias_dtype = (dtype if tensor is None else tensor.dtype for tensor in (weight, bias))
+        output_dtype = torch.float32 if autocast else dtype
+        op = DropoutAddNorm(drop, needs, len(shape), eps, x.dtype, weight_dtype, bias_dtype, output_dtype)
         return bind(op, x, residual, weight, bias)
     if swapped:  # the sum then lies as the residual does, and the norm need not copy it
         alone = dropout.plan_checked(key, p, x, None, None, drop, False)

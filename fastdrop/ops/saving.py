@@ -75,7 +75,8 @@ def _identity(x: Tensor, order: Dims) -> tuple | None:
         return place
     if x.grad_fn is None:
         return None
-    maker = x.grad_fn.metadata.setdefault("fastdrop", object()), x.output_nr, private.version(x)
+    notes: Any = x.grad_fn.metadata
+    maker = notes.setdefault("fastdrop", object()), x.output_nr, private.version(x)
     return *place, *maker, private.current_stream(x.get_device()), torch.cuda.is_current_stream_capturing()
 
 

@@ -74,7 +74,7 @@ def _plan(entry: tuple, key: Any, tensors: tuple[Any, ...]) -> Plan:
         return planner(key, p, *tensors, *options)
     if plan is None:
         plan = planner(key, p, *tensors, *options)
-        _remember(entry, plan, next(tensor for tensor in tensors if tensor is not None).is_cpu)
+        _remember(entry, plan, tensors[0].is_cpu)
     return plan
 
 

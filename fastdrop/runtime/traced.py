@@ -57,7 +57,8 @@ def _rebuilt(kind: Any, arguments: Iterator[Any]) -> Any:
     value = next(arguments)
     if kind == Layer:
         axes = len(value) // 3
-        return Conv(*[tuple(value[i * axes : (i + 1) * axes]) for i in range(3)], value[-1]) if value else Linear()
+        stride, padding, dilation = (tuple(value[i * axes : (i + 1) * axes]) for i in range(3))
+        return Conv(stride, padding, dilation, value[-1]) if value else Linear()
     return kind[value] if kind not in _SCHEMA_TYPES else tuple(value) if isinstance(value, list) else value
 
 
