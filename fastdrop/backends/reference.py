@@ -29,9 +29,9 @@ def keep_blocks(blocks: Tensor, p: float, key: Tensor) -> Tensor:
     """[B, 8] decisions: row b holds those of positions 8 * blocks[b] and the seven after it."""
     low, zero = blocks & _WORD, torch.zeros_like(blocks)
     words = philox((low, blocks >> 32, zero, zero), (key & _WORD, (key >> 32) & _WORD))
-    lanes = torch.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], dim=1)
     dither = (low * 0x9E3779B9 + key) & _WORD
-    return lanes * 2**32 + dither[:, None] >= threshold(p)
+    least = (threshold(p) + _WORD - dither) >> 32  # the lowest lane with lane * 2**32 + dither >= threshold
+    return torch.stack([lane >= least for word in words for lane in (word & 0xFFFF, word >> 16)], dim=1)
 
 
 def keep(drop: Drop, key: Tensor, shape: Sequence[int]) -> Tensor:

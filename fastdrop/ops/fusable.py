@@ -48,10 +48,16 @@ def pays(x: Tensor, shared_dims: Dims) -> bool:
 def dropout(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
     """`order` is that of the dimensions in memory, outermost first. A GPU needs Triton."""
     if x.is_cpu:
-        keep = reference.keep(Drop(p, None, shared_dims, order), key, x.shape)
+        keep = reference.keep(Drop(p, None, shared_dims, order), _unvectorised(key), x.shape)
     else:
         keep = keep_from_bits(x, key, p, shared_dims, order)
     return torch.where(keep, x, 0) * scale(p)
+
+
+def _unvectorised(key: Tensor) -> Tensor:
+    """The same key. Inductor keeps a loop with an int16 in it scalar; Philox in vectors takes gcc minutes."""
+    low = key.to(torch.int16)
+    return key ^ low ^ low
 
 
 def keep_from_bits(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
