@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fastdrop
 from fastdrop.ops import fusable
 
-pytestmark = [pytest.mark.torch_version, pytest.mark.slow, pytest.mark.usefixtures("enabled")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("enabled")]
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def _assert_backward_has_forwards_mask(function, x):
     assert not torch.equal(function(x), out)
 
 
+@pytest.mark.torch_version
 def test_a_checkpoint_of_a_transposed_dropout(device):
     _assert_backward_has_forwards_mask(torch.compile(programs.checkpointed, fullgraph=True), _input(device))
 

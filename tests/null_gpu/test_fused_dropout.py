@@ -37,7 +37,6 @@ def test_a_checkpoint_of_a_transposed_dropout():
     _assert_masks_are_ours(*_code(programs.checkpointed))
 
 
-@pytest.mark.torch_version
 @pytest.mark.parametrize(("budget", "dynamic"), [(0.0, False), (0.01, False), (1.0, True)])
 def test_no_mask_is_left_to_inductor(budget, dynamic):
     fastdrop.enable()
@@ -45,7 +44,6 @@ def test_no_mask_is_left_to_inductor(budget, dynamic):
         _assert_masks_are_ours(*_code(programs.all_kinds, dynamic))
 
 
-@pytest.mark.torch_version
 def test_math_attention():
     def attend(x):
         with sdpa_kernel(SDPBackend.MATH):
@@ -73,7 +71,7 @@ def test_other_backends_run_our_kernel(backend):
 exhaustive = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("nanoGPT", "UNet")]
 
 
-@pytest.mark.parametrize("name", ["SwiGLU", *exhaustive])
+@pytest.mark.parametrize("name", [pytest.param("SwiGLU", marks=pytest.mark.torch_version), *exhaustive])
 def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
     fastdrop.enable()
     peak, launches = {}, {}
