@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks and times fastdrop on a GPU with no network, the most important things first, in calls of under ten minutes.
-# Usage: benchmarks/gpu_check.sh [results folder]. Call it until it says that every step has run: three or four times.
+# Usage: benchmarks/gpu_check.sh [results folder]. Call it until it says that every step has run: four or five times.
 #
 # Each step writes as it goes, to log.txt and a CSV file. steps.txt lists the steps that have run; delete a line to
 # repeat one. The folder is all that another machine needs to go on from there.
@@ -16,6 +16,7 @@ python=${PYTHON:-python3} results=${1:-build/gpu-check} limit=${LIMIT:-570} rehe
 log=$results/log.txt steps=$results/steps.txt
 mkdir -p "$results" && touch "$log" "$steps" || exit 2
 export PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
+export FASTDROP_CHECK=0 # self-check and first-use check the kernels regardless
 jobs=$(env -u OMP_NUM_THREADS nproc) # nproc obeys that variable
 [ -z "$rehearse" ] || jobs=1
 jobs=$((jobs > 16 ? 16 : jobs)) first_line=$(($(wc -l <"$log") + 1))
@@ -77,24 +78,29 @@ if [ -z "$rehearse" ]; then
 fi
 
 # 1. The values that users get.
-defaults=tests/runtime/test_default_paths.py streams=tests/runtime/test_streams.py
-step self-check 90 "$python" -m fastdrop
+defaults=(tests/runtime/test_{default_paths,streams,other_streams}.py tests/gpu_kernels/test_race.py tests/test_enable_inductor.py)
+first_use=tests/test_first_use.py
+step self-check 180 "$python" -m fastdrop
 if [ -z "$rehearse" ]; then
-  tests default-paths 120 "$defaults" "$streams"
+  tests default-paths 240 "${defaults[@]}"
+  tests first-use 180 "$first_use"
 else
-  tests default-paths 120 "$defaults" -k gelu
+  tests default-paths 240 "${defaults[0]}" -k gelu
+  tests first-use 180 "$first_use" -k 'tf32 and bias'
 fi
 # 2. Whole models.
 timing whole-models 300 whole 'BERT 128'
 timing lora 150 lora 'branch bf16' ${rehearse:+--ranks 8}
+timing compiled 240 compiled SwiGLU
 timing host-layers 120 host 'norm first' --rounds 15 --only '^(?!.*compiled).*(layer|BERT|Llama)'
 # 3. The rest.
 timing host-ops 60 host '^dropout$' --only '^(?!.*(layer|BERT|Llama|compiled))'
 if [ -z "$rehearse" ]; then
-  tests other-tests 300 --ignore "$defaults" --ignore "$streams"
+  tests other-tests 300 -m 'gpu and not huge' "${defaults[@]/#/--ignore=}" --ignore="$first_use"
 else
   tests other-tests 300 tests/ops/test_norm.py -k 'two_normalised and not triton'
 fi
+jobs=1 tests huge-tensors 90 -m 'gpu and huge' ${rehearse:+tests/ops/test_layouts.py -k 'not triton'}
 TORCHINDUCTOR_COMPILE_THREADS=1 timing kernels 240 run '^bert p=0.1$' --jobs "$jobs" --rounds 5
 FASTDROP_RUNTIME=0 timing host-in-python 90 host '^dropout$' --rounds 15 --only '^(?!.*(new lengths|compiled))'
 timing host-compiled 120 host '^GELU, dropout$' --rounds 15 --only compiled

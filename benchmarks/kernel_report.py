@@ -18,18 +18,18 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
 from fastdrop.backends import native
-from fastdrop.kernels import bias, conv, elementwise, gather, launch, linear, lora, norm, tuning
+from fastdrop.kernels import bias, conv, elementwise, launch, linear, lora, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 from fastdrop.runtime.library import NARROW, Conv, Linear
-from fastdrop.runtime.operands import Branch
+from fastdrop.runtime.operands import Branch, Elementwise
 
 Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TMEM_COLUMNS = 512  # sm_100's tensor memory, which holds the accumulators
-FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "gather", "lora")
+FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "lora")
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -80,7 +80,7 @@ def family_calls(family: str, dtype: torch.dtype, others: list[int], activation:
     x, moments = torch.empty(1024, 1024, dtype=dtype), torch.empty(1024, 2)
     drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
     if family == "elementwise":
-        return {family: lambda: elementwise.elementwise(drop, KEY, native.Operands(x, out=x))}
+        return {family: lambda: elementwise.elementwise(drop, KEY, Elementwise(x, out=x))}
     if family == "bias":
         operands = (x, x, x[0]) if activation else (x, None, None)
         return {
@@ -92,9 +92,6 @@ def family_calls(family: str, dtype: torch.dtype, others: list[int], activation:
             "norm": lambda: norm.add_norm(drop, KEY, (x, x, x[0], x[0]), 1e-5, (x, x, moments)),
             "norm backward": lambda: norm.add_norm_backward(drop, KEY, (x, x, moments, x[0]), (x, x, x[0], x[0])),
         }
-    if family == "gather":
-        gathered = partial(gather.gather, x, torch.empty(1024, dtype=torch.int32), x, 2.0, activation)
-        return {"gather": gathered, "gather backward": partial(gathered, x if activation else None)}
     if family == "lora":  # which takes no activation, no rank above 256 and nothing but a 16-bit input
         cases = [(dtype, adapter, n) for adapter in (dtype, torch.float32) for n in others if n <= 256]
         is_served = dtype.itemsize == 2 and activation is None

@@ -23,7 +23,6 @@ import fastdrop
 from benchmarks.host import peak_bytes
 from benchmarks.measure import append_csv, interleaved, option_parser
 from benchmarks.traffic import bytes_moved
-from fastdrop.runtime.private import lazy_clone
 
 Step = Callable[[], object]
 P = 0.1
@@ -71,8 +70,8 @@ def contenders(model: nn.Module, setting: Setting, rank: int, x: Tensor, compile
         torch.compiler.reset()
         models["compiled"] = torch.compile(_adapted(model, setting, rank, P))
     x = x.to(setting.base).requires_grad_()
-    # A lazy clone has the history that an activation has, at no cost in bytes or launches.
-    return {name: _step(model, setting, lazy_clone(x), **others) for name, model in models.items()}
+    # Adapters share a copy only of an input that has a history, as an activation does.
+    return {name: _step(model, setting, x.clone(), **others) for name, model in models.items()}
 
 
 def branch(setting: Setting, rank: int, device: str, compiled: bool = False) -> dict[str, Step]:

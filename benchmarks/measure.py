@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
-_storage_address = torch._C._data_address  # data_ptr() would copy a lazy clone
+
+
+def _storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
@@ -21,7 +24,7 @@ def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
     saved = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        saved[_storage_address(tensor)] = kept = tensor.detach()  # a second holder would stop it being shared
+        saved[_storage_address(tensor)] = kept = tensor.detach()  # held, so that no other tensor gets its address
         return kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):

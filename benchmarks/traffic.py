@@ -24,6 +24,7 @@ from fastdrop.backends import native
 from fastdrop.kernels import launch
 from fastdrop.runtime import plans
 from fastdrop.runtime.op import Op
+from fastdrop.runtime.operands import Elementwise
 
 aten = torch.ops.aten
 _IMAGES = (128, 128, 56, 56)
@@ -45,7 +46,7 @@ def _size(*values: object) -> int:
 
 
 def _moved(func: Any, args: tuple, out: Any) -> int:
-    if func.is_view or "empty" in func.__name__ or func.overloadpacket in (aten._unsafe_view, aten._lazy_clone):
+    if func.is_view or "empty" in func.__name__ or func is aten._unsafe_view.default:
         return 0
     if func is aten.convolution.default:  # torch adds the bias to cuDNN's result in a pass of its own
         return _size(args, out) + 2 * _size(out) * (args[2] is not None)
@@ -62,6 +63,9 @@ class _Counter(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func.namespace == "fastdrop":  # a whole pass, whose steps are counted one by one
+            with self:
+                return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs or {})
         out = func(*args, **kwargs or {})
         self.total += _moved(func, args, out)
         return out
@@ -74,7 +78,7 @@ def bytes_moved(step: Callable[[], object]) -> int:
     def count(*arguments: object, **_: object) -> None:
         counter.total += _size(arguments)
 
-    def elementwise(drop: Any, key: Tensor, operands: native.Operands, run: Any = native.elementwise) -> None:
+    def elementwise(drop: Any, key: Tensor, operands: Elementwise, run: Any = native.elementwise) -> None:
         (count if operands.x.is_cuda else run)(drop, key, operands)
 
     plans.forget()

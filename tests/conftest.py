@@ -177,6 +177,14 @@ def simulator():
         yield launched
 
 
+@pytest.fixture(autouse=True)
+def _gpu_memory_released(request):
+    """Other processes share the GPU."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def disabled_afterwards():
     yield

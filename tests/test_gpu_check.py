@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "benchmarks/gpu_check.sh"
 STEPS = re.findall(r"^(?: *|\w+=\w+ )(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
 STEPS = list(dict.fromkeys(STEPS))
+COSTLY = ["first-use", "compiled", "huge-tensors"]  # to rehearse, and other tests run their code
 
 
 def call(results, prefix=(), **variables):
@@ -37,19 +38,29 @@ def test_it_stops_in_time_resumes_and_goes_on_after_a_failure(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not stand_ins.HAS_NULL_GPU, reason="needs ../shared/nullgpu")
-def test_rehearsal(tmp_path):
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param([name for name in STEPS if name not in COSTLY], id="most"),
+        pytest.param(STEPS, id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_rehearsal(tmp_path, steps):
     pytest.importorskip("transformers"), pytest.importorskip("peft")
     prefix = ["env", "-u", "TRITON_INTERPRET", stand_ins.NULL_GPU]  # it has no plans for cuDNN's attention
-    _, outcomes = call(tmp_path, prefix, LIMIT="100000", TORCH_CUDNN_SDPA_DEPRIORITIZED="1")
+    only = f"^({'|'.join(steps)})$"
+    _, outcomes = call(tmp_path, prefix, ONLY=only, LIMIT="100000", TORCH_CUDNN_SDPA_DEPRIORITIZED="1")
     log = (tmp_path / "log.txt").read_text()
-    assert list(outcomes) == STEPS
+    assert list(outcomes) == steps
     # The null GPU has no values, so a check of them need only get as far as comparing.
-    assert {name for name in STEPS if outcomes[name] != "passed"} <= {"self-check", "default-paths", "other-tests"}, log
+    of_tests = set(re.findall(r"tests ([a-z-]+) \d", SCRIPT.read_text())) & set(steps)
+    assert {name for name in steps if outcomes[name] != "passed"} <= {"self-check", *of_tests}, log
     assert "Plans run in the C++ runtime" in log and "cuda:0 (Null GPU)" in log
-    assert len(re.findall(r"^\d+ (?:passed|failed)", log, re.MULTILINE)) == 2
+    assert len(re.findall(r"^\d+ (?:passed|failed)", log, re.MULTILINE)) == len(of_tests)
     assert set(re.findall(r"^E +(\w+Error)", log, re.MULTILINE)) <= {"AssertionError"}, log
     tables = {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in tmp_path.glob("*.csv")}
-    assert tables.keys() == set(re.findall(r"timing [a-z-]+ \d+ (\w+)", SCRIPT.read_text())) and all(tables.values())
+    modules = dict(re.findall(r"timing ([a-z-]+) \d+ (\w+)", SCRIPT.read_text()))
+    assert tables.keys() == {modules[name] for name in steps if name in modules} and all(tables.values())
     assert {row["runtime"] for row in tables["host"]} == {"C++", "Python"}
 
 

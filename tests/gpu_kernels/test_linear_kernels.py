@@ -131,6 +131,7 @@ class TestOnGpu:
         assert compiled == []
 
     @ops
+    @pytest.mark.huge
     def test_more_than_2_to_the_32_elements(self, triton_target, op):
         if torch.cuda.mem_get_info()[0] < 24 * 2**30:
             pytest.skip("needs 24 GiB")
@@ -143,5 +144,3 @@ class TestOnGpu:
         )
         expected = keep.sum(1, keepdim=True).div(8).expand(64, 16) if op == "dropout_linear" else keep * 2.0
         torch.testing.assert_close(tail, expected.half().float(), rtol=0, atol=0)
-        del x
-        torch.cuda.empty_cache()

@@ -1,11 +1,10 @@
-"""A write to a lazily cloned tensor moves it. A CUDA graph would not follow, and nor would work on a side stream."""
+"""Other streams and CUDA graphs know a tensor by its address, so an op neither moves nor reuses the caller's memory."""
 
-import contextlib
-import inspect
-
+import lora_oracle
 import pytest
 import torch
 from conftest import without_runtime
+from lora_oracle import BF16, F32
 from oracle import storage_address
 
 from fastdrop import functional
@@ -13,38 +12,26 @@ from fastdrop import functional
 pytestmark = pytest.mark.torch_version
 
 
-class Graphed(torch.autograd.Function):
-    """The null GPU has no graphs. make_graphed_callables returns its static output through a class of this name."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad
+def leaf(rows=64, device="cuda"):
+    return torch.empty(rows, 256, device=device, requires_grad=True)
 
 
-def leaf():
-    return torch.empty(64, 256, device="cuda", requires_grad=True)
+def lora(x):
+    return lora_oracle.ours(**lora_oracle.operands("cuda", BF16, F32, 16, "weight", x.shape, 64) | {"x": x})
 
 
 SOURCES = {
-    "leaf": leaf,
-    "buffer": lambda: leaf().detach(),
-    "view of a leaf": lambda: leaf().view(4, 16, 256),
-    "graphed": lambda: Graphed.apply(leaf()),
-    "view of graphed": lambda: Graphed.apply(leaf()).view(4, 16, 256),
+    "leaf": lambda x: x.detach().requires_grad_(),
+    "buffer": torch.detach,
+    "activation": torch.clone,
+    "view": lambda x: x.clone().view(4, 16, 256),
 }
-calls = pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: functional.dropout(x, activation="relu"),
-        lambda x: functional.dropout_linear(x, leaf()[:16]),
-        lambda x: functional.dropout_linear(x, leaf()[:16].half(), activation="relu", compute_dtype=torch.half),
-    ],
-    ids=["relu", "narrow", "cast"],
-)
+CALLS = {
+    "relu": (F32, lambda x: functional.dropout(x, activation="relu")),
+    "narrow": (F32, lambda x: functional.dropout_linear(x, leaf(16))),
+    "cast": (F32, lambda x: functional.dropout_linear(x, leaf(16).half(), activation="relu", compute_dtype=torch.half)),
+    "lora": (BF16, lora),
+}
 
 
 @pytest.fixture(params=[False, True], ids=["runtime", "in_python"], autouse=True)
@@ -53,29 +40,35 @@ def _runner(request, monkeypatch):
         without_runtime(monkeypatch)
 
 
-def moves(function, x):
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_input_keeps_its_storage_to_itself(name, source):
+    dtype, function = CALLS[name]
+    x = SOURCES[source](leaf().to(dtype))
     before, out = storage_address(x), function(x)
-    x.detach().zero_()
+    assert not torch._C._is_cow_tensor(x)
+    x.detach().zero_()  # backward would raise if x were saved
     if out.requires_grad:
         out.sum().backward()
-    return storage_address(x) != before
+    assert storage_address(x) == before
 
 
-@calls
-@pytest.mark.parametrize("source", SOURCES)
-def test_what_a_graph_may_own_stays_put(function, source):
-    assert not moves(function, SOURCES[source]())
+def writes_over_the_shared_gradient(device, activation):
+    h, addresses, module = leaf(device=device) * 2, {}, torch.get_device_module(device)
+    a = functional.dropout(h, activation=activation)
+    with module.stream(module.Stream()):
+        b = torch.empty(64, 8, device=device) @ leaf(8, device)
+    h.register_hook(lambda grad: addresses.update(written=storage_address(grad)))
+    b.register_hook(lambda grad: addresses.update(shared=storage_address(grad)))
+    ((a + b) * 3).sum().backward()
+    return addresses["written"] == addresses["shared"]
 
 
-@pytest.mark.parametrize("on_side_stream", [False, True])
-def test_an_activation_is_shared_only_on_the_default_stream(on_side_stream):
-    def narrow(x):
-        return functional.dropout_linear(x, leaf()[:16])
-
-    assert moves(narrow, leaf().clone())  # so that there is a plan, and to show that this test can see a move
-    with torch.cuda.stream(torch.cuda.Stream()) if on_side_stream else contextlib.nullcontext():
-        assert moves(narrow, leaf().clone()) != on_side_stream
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_backward_leaves_a_gradient_that_a_side_stream_shares(activation):
+    assert not writes_over_the_shared_gradient("cuda", activation)
 
 
-def test_torch_still_names_a_graphed_output_so():
-    assert "class Graphed(torch.autograd.Function)" in inspect.getsource(torch.cuda.make_graphed_callables)
+@pytest.mark.parametrize("_runner", [False], indirect=True)
+def test_that_a_reuse_would_be_seen():
+    assert writes_over_the_shared_gradient("cpu", None)

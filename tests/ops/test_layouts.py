@@ -120,6 +120,7 @@ def free_bytes(device):
     )
 
 
+@pytest.mark.huge
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("shared_dims", [(), (1,)], ids=str)
 @pytest.mark.slow
@@ -134,8 +135,6 @@ def test_positions_past_32_bits(kernels, shared_dims):
         keep = reference.keep_blocks(positions // 8, 0.5, key).gather(1, positions[:, None] % 8)
         assert torch.equal(x[row], keep.flatten().half() * 2)
     assert shared_dims or not torch.equal(x[0], x[2**16])
-    del x
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(

@@ -15,4 +15,3 @@ pytestmark = [*GPU, pytest.mark.autotune]
 def test_matches_oracle(name, layout, dtype):
     case = CASES[name]
     check(case.op, inputs(case, dtype, layout), 0.1, **case.options)
-    torch.cuda.empty_cache()  # other processes share the GPU

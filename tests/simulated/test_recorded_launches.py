@@ -12,8 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
 from fastdrop.kernels import binding, launch
-from fastdrop.ops.lora import Lora
-from fastdrop.runtime import node, plans
+from fastdrop.runtime import plans
 from fastdrop.runtime.extension import C
 from fastdrop.runtime.op import Op
 
@@ -31,14 +30,13 @@ def record(monkeypatch):
             driver.loading = compiled
             return load(compiled, gpu)
 
-        def gpu_launch(words, pointers, places, _, handle, sizes):
+        def gpu_launch(words, pointers, rate, places, _, handle, sizes):
             assert len(places) == len(simulated_driver.declarations(driver.functions[handle - 1].ptx))
-            return C.gpu_launch(words, pointers, places, gpu, handle, sizes)
+            return C.gpu_launch(words, pointers, rate, places, gpu, handle, sizes)
 
         monkeypatch.setattr(binding, "_load", load_on_gpu)
         monkeypatch.setattr(binding, "C", SimpleNamespace(Module=C.Module, gpu_launch=gpu_launch))
-        for kind in (Op, Lora):
-            monkeypatch.setattr(kind, "is_recordable", lambda *_: True)
+        monkeypatch.setattr(Op, "is_recordable", lambda *_: True)
         plans.forget()
         driver.launched.clear()
         return driver
@@ -46,10 +44,10 @@ def record(monkeypatch):
     return start
 
 
-def step(op, tensors, key, **options):
+def step(op, tensors, key, p=0.3, **options):
     torch.manual_seed(1)
     grad = torch.randn(1 << 16, generator=torch.Generator().manual_seed(2))
-    function = lambda **tensors: call(op, tensors, p=0.3, key=key, **options)  # noqa: E731
+    function = lambda **tensors: call(op, tensors, p=p, key=key, **options)  # noqa: E731
     return results(function, tensors, lambda out: grad[: out.numel()].view(out.shape).to(out))[0]
 
 
@@ -92,8 +90,7 @@ def test_a_plan_gives_the_bits_of_tritons_own_launcher(simulator, record, monkey
     check(None)  # by value
     without_runtime(monkeypatch)
     check(key)
-    monkeypatch.setattr(node, "own_key", lambda *_: key.item())  # as key_on_host gives it
-    check(None)
+    check(None)  # drawn into memory
 
 
 @slow
@@ -119,10 +116,21 @@ def test_a_lora_branch(simulator, record, adapters):
     assert [launched[0] for launched in driver.launched] == direct != []
 
 
+@pytest.mark.parametrize("in_python", [False, True])
+def test_a_launch_takes_its_rate_from_each_call(record, monkeypatch, in_python):
+    tensors, rates = operands("dropout", dtype=BF16), (0.3, 0.34, 0.399)
+    expected = [step("dropout", tensors, None, p, activation="gelu") for p in rates]
+    if in_python:
+        without_runtime(monkeypatch)
+    driver = record()
+    assert_same([step("dropout", tensors, None, p, activation="gelu") for p in rates], expected)
+    assert len(plans._plans) == 1 and len(driver.launched) == 2 * len(rates)
+
+
 @slow
 def test_an_empty_grid_launches_nothing(record):
     driver = record()
-    C.gpu_launch([0, 0], 0, [], 0, 1, (0, 128, 0))(0, 0, 0)
+    C.gpu_launch([0, 0], 0, (-1, -1), [], 0, 1, (0, 128, 0))(0, 0, 0)
     assert not driver.launched
 
 
