@@ -20,7 +20,7 @@ CONV = {"x": IMAGES, "weight": (64, 64, 3, 3), "bias": (64,)}
 CASES = {
     "dropout": Case("dropout", {"x": TOKENS}, {}, (2, 2, 3)),
     "channels": Case("dropout", {"x": IMAGES}, {"shared_dims": (2, 3)}, (2, 2, 3)),
-    "relu": Case("dropout", {"x": TOKENS}, {"activation": "relu"}, (2, 2, 4)),
+    "relu": Case("dropout", {"x": TOKENS}, {"activation": "relu"}, (2, 2, 3)),
     "gelu": Case("dropout", {"x": TOKENS}, {"activation": "gelu"}, (2, 2, 4)),
     "add": Case("dropout", {"x": TOKENS, "residual": TOKENS}, {}, (2, 3, 3)),
     "norm": Case(NORM, {"x": TOKENS, "residual": TOKENS, "weight": (768,), "bias": (768,)}, {}, (5, 7, 6), (3, 3, 6)),

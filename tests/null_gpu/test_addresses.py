@@ -54,13 +54,14 @@ def test_an_input_keeps_its_storage_to_itself(name, source):
 
 
 def writes_over_the_shared_gradient(device, activation):
-    h, addresses, module = leaf(device=device) * 2, {}, torch.get_device_module(device)
+    """A hook keeps alive the tensor that it is given, so b's gets a view of the shared one."""
+    h, addresses, module = leaf(device=device).view(4, 16, 256) * 2, {}, torch.get_device_module(device)
     a = functional.dropout(h, activation=activation)
     with module.stream(module.Stream()):
         b = torch.empty(64, 8, device=device) @ leaf(8, device)
     h.register_hook(lambda grad: addresses.update(written=storage_address(grad)))
     b.register_hook(lambda grad: addresses.update(shared=storage_address(grad)))
-    ((a + b) * 3).sum().backward()
+    ((a + b.view_as(a)) * 3).sum().backward()
     return addresses["written"] == addresses["shared"]
 
 

@@ -31,7 +31,7 @@ BEHIND = {
     "dropout": COPIES,
     "narrow": COPIES_TWICE,
     "lora": COPIES_TWICE,
-    "wide": {("sliced", "memory")},
+    "norm, fused": {("contiguous", "memory")},  # both gradients lie beside the saved sum, which a GPU does not reuse
     "upward, fused": COPIES_TWICE,
     "dropout_conv": COPIES,
     "conv_dropout": {("sliced", "memory")},  # by a copy of the bias
@@ -100,8 +100,11 @@ def test_exact_launches_no_wait_and_no_more_than_stock(arch, monkeypatch, name, 
     assert behind.keys() == BEHIND.get(f"{name}, fused" if is_fused else None, BEHIND.get(name, set())), behind
 
     without_runtime(monkeypatch)
-    in_python = {layout: launches(ours(case, t)) for layout, t in tensors.items()}
-    assert in_python == logs
+    (draw,) = launches(lambda: fastdrop.new_key("cuda"))  # only the C++ runtime works a key out on the host
+    for layout, t in tensors.items():
+        in_python = launches(ours(case, t))
+        in_python.remove(draw)
+        assert in_python == logs[layout]
 
 
 @cases

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.torch_version, pytest.mark.skipif(not native.has_cuda(
 @pytest.fixture(autouse=True)
 def _forgetful():
     """The choice of backend is cached for each device."""
-    caches = native.why_not, native._cuda_module, rule._warn_once, triton._why_not_on_gpu, triton._has_tensor_cores
+    caches = native.why_not, native._cuda_module, rule._warn_once, triton._why_not_on_gpu, triton.has_tensor_cores
     for cache in caches:
         cache.cache_clear()
     yield

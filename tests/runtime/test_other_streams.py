@@ -121,8 +121,8 @@ def test_backward_leaves_a_gradient_that_a_side_stream_still_reads(activation):
         side.wait_stream(main)
         with torch.cuda.stream(side):
             b = z @ w
-        b.register_hook(lambda _: torch.cuda._sleep(LONG))  # on the side stream, before it reads the gradient
-        main.wait_stream(side)
+            main.wait_stream(side)
+            torch.cuda._sleep(LONG)  # so that it reads the gradient late
         ((a + b) * 3).sum().backward()
         torch.cuda.synchronize()
         steps.append((a.detach(), x.grad, w.grad))
