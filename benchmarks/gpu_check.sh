@@ -82,10 +82,10 @@ defaults=(tests/runtime/test_{default_paths,streams,other_streams}.py tests/gpu_
 first_use=tests/test_first_use.py
 step self-check 180 "$python" -m fastdrop
 if [ -z "$rehearse" ]; then
-  tests default-paths 240 "${defaults[@]}"
+  jobs=$((jobs > 10 ? 10 : jobs)) tests default-paths 300 "${defaults[@]}" # a float64 oracle takes up to 5 GB
   tests first-use 180 "$first_use"
 else
-  tests default-paths 240 "${defaults[0]}" -k gelu
+  tests default-paths 300 "${defaults[0]}" -k gelu
   tests first-use 180 "$first_use" -k 'tf32 and bias'
 fi
 # 2. Whole models.
