@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdrop
 from fastdrop import functional
@@ -99,8 +100,11 @@ def error_of(result, exact):
 
 def assert_as_exact(actual, exact, stock_error, what):
     """At most twice stock torch's error. Stock can be exact by luck, so its error counts as at least one rounding."""
-    rounding = 1e-14 if actual.dtype == torch.float64 else torch.finfo(actual.dtype).eps
-    floor = rounding * max(1, error_of(torch.zeros_like(exact), exact))
+    largest = error_of(torch.zeros_like(exact), exact)
+    if actual.itemsize == 2:  # kernels work in float32, where GELU cancels terms of size 1 however small its result
+        floor = max(torch.finfo(actual.dtype).eps * largest, torch.finfo(torch.float32).eps)
+    else:
+        floor = (1e-14 if actual.dtype == torch.float64 else torch.finfo(actual.dtype).eps) * max(1, largest)
     error = error_of(actual, exact)
     assert error <= 2 * max(stock_error, floor), f"{what}: error {error:.3g}, stock torch's {stock_error:.3g}"
 
@@ -140,7 +144,15 @@ def check(op, tensors, p=0.3, shared_dims=(), grad=None, wrap=lambda f: f, **opt
     return actual
 
 
-storage_address = torch._C._data_address  # data_ptr() would copy a lazy clone
+def storage_address(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+class Watching(TorchDispatchMode):
+    """Any dispatch mode sends fastdrop through its ops of torch's."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
 
 
 def kept_for_backward(function, ignoring=()):
