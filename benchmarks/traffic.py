@@ -82,7 +82,7 @@ def bytes_moved(step: Callable[[], object]) -> int:
         mock.patch.object(Op, "is_recordable", lambda *_: False),
         mock.patch.object(launch, "launch", count),
         mock.patch.object(native, "elementwise", elementwise),
-        mock.patch("fastdrop.runtime.private.mode_count", int),
+        mock.patch("fastdrop.runtime.private.state.mode_count", int),
         counter,
     ):
         step()

@@ -20,7 +20,7 @@ _CHANNEL_DIMS: dict[type, dict[int, tuple[int, ...]]] = {
 
 def unpatched(cls: type, name: str = "forward") -> object:
     """The method, unless it was put there from another file, as some libraries do for the whole process."""
-    method = getattr(cls, name)
+    method = getattr(cls, name, None)
     return method if getattr(method, "__globals__", {}).get("__name__") == cls.__module__ else None
 
 

@@ -14,7 +14,7 @@ def enable() -> None:
     """Makes every dropout that torch runs in this process fastdrop's. Compiled functions compile again."""
     global _unregister
     with _lock:
-        if _unregister is None:
+        if _unregister is None and private.can_enable():
             _unregister = overrides.register(aten.overrides())
             private.retag_compiled_graphs(door.version_tag())
 

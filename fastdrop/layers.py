@@ -53,15 +53,16 @@ class WithDropout(nn.Module):
         return layer_obstacle(self, self._kind)
 
     def forward(self, input: Tensor) -> Tensor:
-        dropout, first = getattr(self, private.MODULES)["dropout"], self._dropout_first
+        dropout, first = private.children(self)["dropout"], self._dropout_first
         cls = type(dropout)
         if (
             cls in DROPOUTS
             and dropout.training
             and (p := dropout.p) != 0
             and isinstance(input, Tensor)
+            and not private.calls_are_intercepted()
             and kind_of(dropout, KINDS[cls]) != OTHER
-            and not (private.calls_are_intercepted() or self._obstacle(dropout))
+            and not self._obstacle(dropout)
             and (dims := shared_dims_of(dropout, input.dim())) is not None
         ):
             if self._kind == CONV:

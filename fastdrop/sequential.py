@@ -24,9 +24,9 @@ from fastdrop.runtime.private import (
     CONV_PADDING,
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
-    MODULES,
     PARAMETERS,
     calls_are_intercepted,
+    children,
     overrides_functions,
     weight_and_bias,
 )
@@ -203,11 +203,13 @@ def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bo
     """The fused calls that `chain` makes of these steps as they are now."""
     neighbours, runs = (_neighbours, _runs) if is_dynamo_compiling() else _CACHED  # Dynamo warns of a cache
     by_class: tuple[Any, ...] = (*map(KINDS.get, map(type, steps)),)
-    norm = kind_of(norm, NORM) if type(norm) is nn.LayerNorm and has_residual else OTHER
+    norm = NORM if has_residual and is_stock(norm, (nn.LayerNorm,)) else OTHER
     kinds = None
     for at, activation, after, before in neighbours(by_class, norm):
         dropout = steps[at]
         if (dropout.training or as_in_training) and dropout.p != 0:
+            if kinds is None and calls_are_intercepted():
+                return ()
             kinds = kinds or [OTHER] * len(steps)
             kinds[at] = kind_of(dropout, by_class[at])
             if activation is not None:
@@ -217,7 +219,7 @@ def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bo
             # The layer before matters only if none follows, or if its result is written in place.
             if before is not None and not (kinds[before] or (after and kinds[after] and kinds[before + 1] > 0)):
                 kinds[before] = kind_of(steps[before], by_class[before])
-    return () if kinds is None or calls_are_intercepted() else runs(has_residual, norm, *kinds)
+    return () if kinds is None else runs(has_residual, norm, *kinds)
 
 
 def fused_conv(layer: Any, x: Tensor, dropout_first: bool, p: float, activation: Any, dims: Sequence[int]) -> Tensor:
@@ -320,5 +322,5 @@ class Sequential(nn.Sequential):
     """
 
     def forward(self, input: Any) -> Any:
-        steps = getattr(self, MODULES).values()
+        steps = children(self).values()
         return chain(input, *steps) if self.training else chain_in_eval(input, steps)

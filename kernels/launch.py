@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +14,7 @@ from triton.backends.driver import GPUDriver
 from fastdrop.kernels.binding import record
 from fastdrop.kernels.mask import BLOCKS, REPEATED, SCATTERED
 from fastdrop.runtime.drop import Drop, mask_runs, scale, threshold
-from fastdrop.runtime.private import device_guard
+from fastdrop.runtime.private import triton_driver
 from fastdrop.runtime.recorder import is_recording
 
 NARROW_OFFSETS = 2**30  # below this 32 bits do, with room for a tile that overhangs the tensor
@@ -58,14 +59,14 @@ def offset_type(*extents: int) -> tl.dtype:
 
 def has_other_driver() -> bool:
     """Whether Triton's launches go to something other than a GPU, such as a simulator."""
-    active = triton.runtime.driver._active  # `active` would look for a GPU
+    active = triton_driver()
     return active is not None and not isinstance(active, GPUDriver)
 
 
 def launch(function: Any, grid: int, first: Tensor, /, *arguments: Any, **named: Any) -> None:
     """Launches on the device of `first`. Only a grid's first axis may exceed 65,535, so there is no other."""
     named |= OPTIONS
-    with device_guard(first.device.index if first.is_cuda else -1):
+    with torch.cuda.device(first.device.index if first.is_cuda else -1):
         if is_recording(first):
             record(function, grid, dict(zip(function.arg_names, (first, *arguments), strict=False)) | named)
         else:

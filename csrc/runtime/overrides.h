@@ -1,6 +1,7 @@
 // Kernels over torch's own dropout and attention. fastdrop/runtime/overrides.py does the same in Python.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/dropout_ops.h>
 #include <ATen/ops/feature_dropout_compositeimplicitautograd_dispatch.h>
@@ -60,14 +61,33 @@ class Override<Op, kStock, Result(Input, Rest...)> {
     // Never released: a call may outlast the registration, and this file's statics outlast Python.
     serve_ = pybind11::object(overrides[Op::name].attr("serve")).release().ptr();
     decompose_ = pybind11::object(overrides[Op::name].attr("decompose")).release().ptr();
-    library.impl(Op::name, torch::dispatch(c10::DispatchKey::AutogradCPU, TORCH_FN(at_autograd)));
-    library.impl(Op::name, torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(at_autograd)));
-    library.impl(Op::name, torch::dispatch(c10::DispatchKey::BackendSelect, TORCH_FN(below_autograd)));
+    give_way_ = pybind11::object(overrides[Op::name].attr("give_way")).release().ptr();
+    const auto add_if_free = [&](c10::DispatchKey key, auto kernel) {
+      if (!has_kernel(key)) library.impl(Op::name, torch::dispatch(key, std::move(kernel)));
+    };
+    add_if_free(c10::DispatchKey::AutogradCPU, TORCH_FN(at_autograd));
+    add_if_free(c10::DispatchKey::AutogradCUDA, TORCH_FN(at_autograd));
+    add_if_free(c10::DispatchKey::BackendSelect, TORCH_FN(below_autograd));
   }
 
  private:
+  static bool has_kernel(c10::DispatchKey key) {
+    static const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    return op.hasKernelForDispatchKey(key);
+  }
+
+  // Whether another library has a kernel for this device. It may come and go at any time.
+  static bool is_taken(const at::Tensor& x) {
+    return has_kernel(x.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU) ||
+           has_kernel(c10::DispatchKey::CompositeExplicitAutograd);
+  }
+
   static Result at_autograd(Input x, Rest... rest) {
     const Inside inside;
+    if (is_taken(x)) {
+      at::Tensor out = call_python(give_way_, x, rest...);
+      return result(x, out);
+    }
     const bool is_traced = c10::impl::PythonDispatcherTLS::get_state();
     if (!inside.is_nested && drops(x, rest...) && (is_traced || is_plain(x))) {
       if (at::Tensor out = call_python(serve_, x, rest...); out.defined()) return result(x, out);
@@ -79,7 +99,7 @@ class Override<Op, kStock, Result(Input, Rest...)> {
 
   static Result below_autograd(c10::DispatchKeySet keys, Input x, Rest... rest) {
     const Inside inside;
-    if (!inside.is_nested && drops(x, rest...) && is_plain(x)) {
+    if (!inside.is_nested && drops(x, rest...) && is_plain(x) && !is_taken(x)) {
       if (at::Tensor out = call_python(serve_, x, rest...); out.defined()) return result(x, out);
     }
     return Op::redispatch(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), x, rest...);
@@ -93,7 +113,7 @@ class Override<Op, kStock, Result(Input, Rest...)> {
     }
   }
 
-  static inline PyObject *serve_, *decompose_;
+  static inline PyObject *serve_, *decompose_, *give_way_;
 };
 
 // The kernels stay registered for as long as the library lives.

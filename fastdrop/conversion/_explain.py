@@ -117,7 +117,7 @@ def _change(step: Any) -> str | None:
 
 def _obstacle(step: Any, follows: bool) -> str:
     """Why the plan does not fuse this neighbour with a dropout that works out of place."""
-    kind = kind_of(step, KINDS[type(step)]) if type(step) in KINDS else OTHER
+    kind = kind_of(step, KINDS[type(step)]) if type(step) in KINDS and not private.calls_are_intercepted() else OTHER
     if kind in LAYERS:
         reason = "is fused with another dropout"
     elif abs(kind) in ACTIVATIONS:
@@ -215,7 +215,7 @@ class _Survey:
         if (is_sequential or match) and has_own_forward(module):
             return f"{stock.__name__} has a forward of its own"
         if is_sequential:
-            rows: list[_Chain] | str = [_Chain(list(getattr(module, private.MODULES).values()))]
+            rows: list[_Chain] | str = [_Chain(list(private.children(module).values()))]
         elif not match:
             return (
                 f"{stock.__name__} is skipped: {refusals[0]}" if refusals else f"{stock.__name__} is an unknown class"
@@ -277,7 +277,7 @@ class _Survey:
         if id(module) in outer.get(_INLINED, ()):  # its owner's rule runs its steps
             within = {key: found for key, found in outer.items() if key != _CALLS}
         p = getattr(module, "p", getattr(module, "drop_prob", None))
-        if isinstance(module, private.DropoutNd):
+        if isinstance(module, (*TWINS, nn.AlphaDropout, nn.FeatureAlphaDropout)):
             uses = [(p, use) for use in self.dropout_uses(module, name.rpartition(".")[2], owner, owner_uses)]
         elif _DROPOUT_NAME.search(stock.__name__) and not any(True for _ in module.children()):
             use = ("alone", f"in place of {stock.__name__}")

@@ -20,7 +20,7 @@ def set_steps(cls: Any, stock: type, proof: Any, steps: Callable | None) -> None
 def steps_of(module: Any, as_in_training: bool = False) -> tuple[Any, ...]:
     """The steps that calling the module would run, if it would do nothing else; otherwise the module itself."""
     entry = _INLINED.get(type(module))
-    if entry and (module.training or as_in_training) and kind_of(module, IDENTITY) and not calls_are_intercepted():
+    if entry and (module.training or as_in_training) and not calls_are_intercepted() and kind_of(module, IDENTITY):
         stock, proof, steps = entry
         if proof.replaced_method(stock, module) is None:
             return steps(module) or (module,)

@@ -10,6 +10,7 @@ from torch import nn
 from fastdrop.conversion import _blocks, _foreign, _lora, _rules
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
+from fastdrop.runtime import private
 
 
 class Rule(NamedTuple):
@@ -82,6 +83,8 @@ class Match(NamedTuple):
 def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     """The first rule that holds for exactly this class, and why each earlier one that names it was refused."""
     path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
+    if cls in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) and not private.has(private.TRANSFORMER_LAYERS):
+        return None, refusals
     for target, forward, assumes, steps in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:

@@ -17,6 +17,8 @@ def new_key(device: torch.device | str | int, generator: torch.Generator | None 
         return torch.randint(_LIMIT, (1,), device=generator.device, generator=generator).to(device)
     if not private.is_compiling():
         return _draw(device)
+    if not private.can_compile():
+        return torch.compiler.disable(_draw)(device)
     if not private.is_transformed():
         return torch.ops.fastdrop.new_key.default(torch.empty(1, dtype=torch.int64, device=device))
     if private.memory_budget() == 1 or not is_dynamo_compiling():  # vmap knows only torch's own random ops

@@ -2,6 +2,9 @@
 
 Each op is a composite of others, so its kernels sit at autograd's keys. Inference mode skips those, and is met at
 BackendSelect: a kernel for a backend's own key would stop tracers from decomposing the op.
+
+Another library's kernel comes first. One at a key of ours keeps that key, or takes it later. One at a backend's key is
+looked for at each call.
 """
 
 import threading
@@ -26,6 +29,10 @@ class Override(NamedTuple):
         """What torch gives a tracer, which for dropout is not what it runs eagerly."""
         return private.call_by_position(self.op, self.op.decompose, arguments)
 
+    def give_way(self, *arguments: Any) -> Tensor:
+        """Goes from autograd's keys to another library's kernel, as torch would."""
+        return private.call_by_position(self.op, private.autograd_kernel(self.op), arguments)
+
 
 class _Thread(threading.local):
     is_inside = (
@@ -36,15 +43,22 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _is_taken(op: Any, x: Tensor) -> bool:
+    """Whether another library has a kernel for this device."""
+    return private.has_kernel(op, "CUDA" if x.is_cuda else "CPU") or private.has_kernel(op, "CompositeExplicitAutograd")
+
+
 @private.never_compiled
 def _kernel(override: Override, is_at_autograd: bool, keys: Any, *given: Any, **named: Any) -> Tensor:
     op, arguments = override.op, private.by_position(override.op, given, named)
     is_nested, _thread.is_inside = _thread.is_inside, True
     try:
-        is_traced = is_at_autograd and private.has_python_dispatcher()
-        if not is_nested and override.drops(*arguments) and (out := override.serve(*arguments)) is not None:
+        if _is_taken(op, arguments[0]):
+            if is_at_autograd:
+                return override.give_way(*arguments)
+        elif not is_nested and override.drops(*arguments) and (out := override.serve(*arguments)) is not None:
             return out
-        if is_traced:
+        if is_at_autograd and private.has_python_dispatcher():
             return override.decompose(*arguments)
         stock = private.composite_kernel(op) if is_at_autograd else private.backend_kernel(op, keys)
         return private.call_by_position(op, stock, arguments)
@@ -56,7 +70,8 @@ def _register_in_python(overrides: Sequence[Override]) -> Callable[[], None]:
     library = torch.library.Library("aten", "IMPL")
     for override in overrides:
         for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
-            library.impl(override.op, partial(_kernel, override, key != "BackendSelect"), key, with_keyset=True)
+            if not private.has_kernel(override.op, key):
+                private.add_kernel(library, override.op, key, partial(_kernel, override, key != "BackendSelect"))
     return partial(private.destroy_library, library)
 
 

@@ -1,0 +1,89 @@
+"""Dynamo and AOTAutograd."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fastdrop.runtime.private.names import COMPILER, KERNELS, constant, find, has
+from fastdrop.runtime.private.state import is_exporting, is_in_compiler
+
+_SKIP = find("torch._C._dynamo.eval_frame._FrameAction.SKIP")
+_Strategy = find("torch._C._dynamo.eval_frame._FrameExecStrategy")
+_set_strategy = find("torch._C._dynamo.eval_frame.set_code_exec_strategy")
+
+
+def can_compile() -> bool:
+    """Whether a compiled graph may hold fastdrop's ops."""
+    return has(KERNELS) and has(COMPILER)
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing, in Dynamo or below it."""
+    return (is_dynamo_compiling() or is_in_compiler()) and not is_exporting()
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether this is a tracer's stand-in for a strided tensor. It needs COMPILER."""
+    types = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
+    return type(tensor) in types and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_compiled(tensor: Tensor) -> bool:
+    """Whether torch.compile, below Dynamo, is tracing with this in place of a plain tensor."""
+    return is_compiling() and is_symbolic(tensor) and tensor.device.type in ("cpu", "cuda")
+
+
+def is_made_in_graph(tensor: Tensor) -> bool:
+    """Of a tensor under torch.compile. An input of the graph has no history there, or one that only raises."""
+    maker = (tensor if tensor._base is None else tensor._base).grad_fn
+    return maker is not None and "Error" not in maker.name()
+
+
+@constant
+def memory_budget() -> float:
+    region = torch.fx.traceback.get_current_meta().get("custom", {})
+    return region.get("_region_activation_memory_budget", torch._functorch.config.activation_memory_budget)
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
+    """torch.compiler.disable, without its import of Dynamo and its cost at each call."""
+    if None not in (_SKIP, _Strategy, _set_strategy):  # to ask `has` would import Dynamo
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function
+
+
+def is_known(condition: bool) -> bool:
+    """Whether a condition on symbolic sizes holds for all that the graph will serve."""
+    if isinstance(condition, torch.SymBool):
+        return has(COMPILER) and torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition
+
+
+def example_size(size: Any) -> int:
+    """A size's value in the call that is being compiled, with no guard on it. It is 0 if it depends on data.
+
+    So it may only choose between ways that are right for every size.
+    """
+    return (has(COMPILER) and size.node.hint) or 0 if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def marked(policy: CheckpointPolicy) -> Iterator[None]:
+    """Tells the partitioner whether to save or recompute the ops traced inside, whatever a checkpoint around says."""
+    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    nodes = mode.tracer.graph.nodes if mode else ()
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta["recompute"] = policy
+        node.meta.pop("ac_graph_id", None)  # with it, a later checkpoint that reads the result would change the mark

@@ -1,0 +1,76 @@
+"""Kernels over torch's own ops. Use these only after `can_enable` has said yes."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+
+from fastdrop.runtime.private.names import ENABLE, KERNELS, find, has
+
+_UNFORCED = find("cache_key_tag.env_value_force")
+
+
+def can_enable() -> bool:
+    return has(KERNELS) and has(ENABLE)
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    """Whether one is registered at exactly this key."""
+    return op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key))
+
+
+def add_kernel(library: Any, op: Any, key: str, kernel: Callable[..., Tensor]) -> None:
+    """Library.impl with a keyset, except that it would make torch refuse a later library's kernel for the key."""
+    library.m.impl(op.name(), key, kernel, True)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
+
+
+def by_position(op: Any, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    """A Python kernel is not given the arguments that have their defaults."""
+    return *given, *[named.get(spec.name, spec.default_value) for spec in op._schema.arguments[len(given) :]]
+
+
+def call_by_position(op: Any, kernel: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    named = {spec.name: value for spec, value in zip(op._schema.arguments, arguments, strict=True) if spec.kwarg_only}
+    with _C.DisableTorchFunction():  # it has had its turn
+        return kernel(*arguments[: len(arguments) - len(named)], **named)
+
+
+def composite_kernel(op: Any) -> Callable[..., Tensor]:
+    return partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def backend_kernel(op: Any, keys: Any) -> Callable[..., Tensor]:
+    return partial(op.redispatch, keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect))
+
+
+def autograd_kernel(op: Any) -> Callable[..., Tensor]:
+    """What torch picks at autograd's keys for an op that has a backend's kernel: that for Autograd, or the fallback."""
+    keys = _C.DispatchKey
+    if has_python_dispatcher() and keys.Autograd in op.py_kernels:
+        return op.py_kernels[keys.Autograd]
+    return partial(op._op_dk, keys.Autograd if has_kernel(op, "Autograd") else keys.AutogradOther)
+
+
+def has_python_dispatcher() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PythonDispatcher)
+
+
+def forget_dispatch(op: Any) -> None:
+    op._dispatch_cache.clear()
+
+
+def retag_compiled_graphs(tag: str | None) -> None:
+    """Drops the graphs in memory, and adds the tag to the keys of those on disk. Setting it would reach one thread."""
+    setting = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
+    setting.env_value_force = _UNFORCED
+    if tag is not None:
+        setting.env_value_force = torch.compiler.config.cache_key_tag + tag
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
