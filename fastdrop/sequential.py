@@ -201,15 +201,15 @@ _CACHED = lru_cache(512)(_neighbours), lru_cache(512)(_runs)
 
 def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bool = False) -> tuple[Run, ...]:
     """The fused calls that `chain` makes of these steps as they are now."""
+    if calls_are_intercepted():
+        return ()
     neighbours, runs = (_neighbours, _runs) if is_dynamo_compiling() else _CACHED  # Dynamo warns of a cache
     by_class: tuple[Any, ...] = (*map(KINDS.get, map(type, steps)),)
-    norm = NORM if has_residual and is_stock(norm, (nn.LayerNorm,)) else OTHER
+    norm = kind_of(norm, NORM) if type(norm) is nn.LayerNorm and has_residual else OTHER
     kinds = None
     for at, activation, after, before in neighbours(by_class, norm):
         dropout = steps[at]
         if (dropout.training or as_in_training) and dropout.p != 0:
-            if kinds is None and calls_are_intercepted():
-                return ()
             kinds = kinds or [OTHER] * len(steps)
             kinds[at] = kind_of(dropout, by_class[at])
             if activation is not None:

@@ -1,17 +1,16 @@
-"""Imports go one way, and torch's private names stand in one file."""
+"""Imports go one way, and every private name of torch's or Triton's is listed in one place."""
 
 import ast
 import re
-from functools import reduce
 from pathlib import Path
 
 import pytest
 import torch
 
-from fastdrop.runtime import private
+from fastdrop.runtime.private import names
 
-PACKAGE = Path(private.__file__).parents[1]
-SOURCES = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]
+PACKAGE = Path(names.__file__).parents[2]
+SOURCES = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py"), *PACKAGE.glob("*/*/*.py")]
 # Lowest first. The Triton kernels are one of the backends.
 LEVELS = ["runtime", "backends kernels", "ops", "functional enabling", "dropouts", "sequential", "layers", "conversion"]
 
@@ -20,42 +19,89 @@ def level(name):
     return next((index for index, names in enumerate(LEVELS) if name in names.split()), len(LEVELS))
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported(source):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
-def dotted_private_names(path):
-    names = {ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
-    return sorted(name for name in names if re.fullmatch(r"(torch|_C|_module|F|nn|forward_ad|Module)(\.\w+)+", name))
-
-
 def test_imports_go_one_way():
     for path in SOURCES:
         own = level(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
-        upward = [name for name in imported(path) if name.startswith("fastdrop.") and level(name.split(".")[1]) > own]
-        assert not upward, path
+        upward = [name for name in imported(path.read_text()) if name.startswith("fastdrop.")]
+        assert not [name for name in upward if level(name.split(".")[1]) > own], path
 
 
-def test_only_one_file_names_torchs_private_parts():
-    for path in set(SOURCES) - {Path(private.__file__)}:
-        names = [*dotted_private_names(path), *(name for name in imported(path) if name.startswith("torch"))]
-        assert not [name for name in names if re.search(r"\._[^_]", name)], path
+def is_private(name):
+    return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
+
+
+def defined(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+OURS = {name for path in SOURCES for name in defined(path.read_text())} | {path.stem for path in SOURCES}
+OURS |= {"_fastdrop_converted", "_fastdrop_match"}
+OF_PYTHON = {"_abc_impl", "_getframe", "_make", "_replace", "_asdict", "_fields"}
+# Keys that are only overridden, or read with a default, so that nothing happens where they are missing.
+OPTIONAL = {"_old_forward", "_original_forward"}
+OPTIONAL_IN_PRIVATE = {"_region_activation_memory_budget", "_replicate_for_data_parallel"}
+LISTED = [path for paths in names.NEEDS.values() for path in paths]
+ALIASES = {"_C": "torch._C", "_module": "torch.nn.modules.module", "F": "torch.nn.functional", "nn": "torch.nn"}
+
+
+def private_names(source):
+    """Whole paths where they start at torch or Triton. Of any other object, the attribute or the key alone."""
+    words, paths = set(), set(imported(source))
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            root, _, rest = ast.unparse(node).partition(".")
+            words.add(node.attr)
+            paths.add(f"{ALIASES.get(root, root)}.{rest}")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words.add(node.value)
+            paths.add(node.value)
+    paths = {path for path in paths if re.fullmatch(r"(torch|triton)(\.\w+)+", path)}
+    words = set(filter(is_private, words)) - OURS - OF_PYTHON - OPTIONAL
+    return words | {path for path in paths if any(map(is_private, path.split(".")))}
+
+
+def unlisted(source):
+    known = {part for path in LISTED for part in path.split(".")} | OPTIONAL_IN_PRIVATE
+    return {name for name in private_names(source) - known if not any(f"{p}.".startswith(f"{name}.") for p in LISTED)}
+
+
+def test_private_names_stand_in_one_package_and_each_under_a_feature():
+    for path in SOURCES:
+        assert not (unlisted if path.parent.name == "private" else private_names)(path.read_text()), path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch.compiler._is_exporting_flag",
+        "_C.DispatchKey.Conjugate",
+        "from torch._inductor.lowering import lowerings",
+        "import torch._refs",
+        "tensor._cdata",
+        "getattr(module, '_buffers')",
+        "find('torch.cuda._sleep_longer')",
+        "triton.runtime.jit._normalize_ty",
+    ],
+)
+def test_a_new_private_name_is_noticed(source):
+    assert unlisted(source)
 
 
 @pytest.mark.torch_version
-@pytest.mark.parametrize("name", dotted_private_names(Path(private.__file__)))
-def test_torch_has(name):
-    import torch._dynamo  # noqa: F401
-
-    root, *path = name.split(".")
-    assert reduce(getattr, path, vars(private)[root]) is not NotImplemented
-
-
-@pytest.mark.torch_version
-@pytest.mark.parametrize("name", [text for key, text in vars(private).items() if key.isupper() and type(text) is str])
-def test_a_convolution_has(name):
-    assert hasattr(torch.nn.Conv1d(1, 1, 1), name)
+def test_this_torch_has_every_name():
+    absent = {path for feature in names.NEEDS for path in names.missing(feature)}
+    assert absent == set(() if torch.version.cuda else names.NEEDS[names.RAW_STREAM])

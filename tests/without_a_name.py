@@ -152,7 +152,8 @@ def main(folder, *paths):
     torch.set_num_threads(1)
     block, x = stock_models()[0], torch.randn(16, 16)
     with FlopCounterMode(display=False):  # what torch imports on first use, it imports once for all children
-        check_step(lambda x: checkpoint(block, x, use_reentrant=False), block[:2], x)
+        torch.func.grad(torch.sum)(x)
+    check_step(lambda x: checkpoint(block, x, use_reentrant=False), block[:2], x)
     check_step(torch.compile(block, backend=as_if_inductor), block[:2], x)
     check_slope(torch.sin, x)
     for path in paths:

@@ -46,9 +46,7 @@ def _is_for_kernels(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
     """Any other call ends in stock ops or the reference, which Dynamo traces as it does the user's code."""
     is_plain = all(tensor is None or type(tensor) in private.PLAIN_TYPES for tensor in tensors)
     is_typed = all(_fits_schema(option) for option in options)
-    return (
-        is_plain and is_typed and private.can_compile() and not private.is_exporting() and not private.is_transformed()
-    )
+    return is_plain and is_typed and not (private.is_exporting() or private.is_transformed()) and private.can_compile()
 
 
 def define(name: str, planner: Callable[..., Plan], parameters: str, returns: str = "Tensor") -> Door:

@@ -70,7 +70,6 @@ NEEDS = {
         "torch._inductor.lowering.inductor_seeds",
         "torch._inductor.lowering.register_lowering",
         "torch._inductor.lowering.slice_",
-        "torch._inductor.virtualized.V.graph",
     ],
     ENABLE: [
         "Library._destroy",
