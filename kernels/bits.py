@@ -35,7 +35,7 @@ def draw_bits(key: Tensor, count: int, threshold: int) -> Tensor:
     return bits
 
 
-def unpack(bits: Tensor, count: int) -> Tensor:
-    """The first `count` decisions, in few ops: Inductor splits a long chain, and then reuses less memory."""
+def unpack(bits: Tensor) -> Tensor:
+    """The decisions in row-major order, in few ops: Inductor splits a long chain, and then reuses less memory."""
     shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
-    return ((bits.view(-1, 1, 8) >> shifts[:, None]) & 1).bool().flatten().narrow(0, 0, count)
+    return ((bits.view(-1, 1, 8) >> shifts[:, None]) & 1).bool()

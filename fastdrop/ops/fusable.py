@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fastdrop.backends import reference, triton
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Dims, Drop, scale, threshold
+from fastdrop.runtime.drop import DTYPES, Dims, scale, threshold
 from fastdrop.runtime.key import new_key
 
 CPU_KERNEL_FROM = 1024  # elements; with fewer, calling our kernel costs a compiled graph more than it saves
@@ -47,22 +47,30 @@ def pays(x: Tensor, shared_dims: Dims) -> bool:
 
 def dropout(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
     """`order` is that of the dimensions in memory, outermost first. A GPU needs Triton."""
-    if x.is_cpu:
-        keep = reference.keep(Drop(p, None, shared_dims, order), _unvectorised(key), x.shape)
-    else:
-        keep = keep_from_bits(x, key, p, shared_dims, order)
+    keep = (_keep_from_philox if x.is_cpu else keep_from_bits)(x, key, p, shared_dims, order)
     return torch.where(keep, x, 0) * scale(p)
 
 
-def _unvectorised(key: Tensor) -> Tensor:
-    """The same key. Inductor keeps a loop with an int16 in it scalar; Philox in vectors takes gcc minutes."""
-    low = key.to(torch.int16)
-    return key ^ low ^ low
+def _mask_sizes(x: Tensor, shared_dims: Dims, order: Dims) -> list[int]:
+    return [1 if dim in shared_dims else x.shape[dim] for dim in order]
+
+
+def _as_mask(decisions: Tensor, sizes: list[int], order: Dims) -> Tensor:
+    """It has the layout of x, which `where` passes on to its result."""
+    in_memory = decisions.flatten().narrow(0, 0, math.prod(sizes)).view(sizes)
+    return in_memory.permute([order.index(dim) for dim in range(len(order))])
+
+
+def _keep_from_philox(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
+    sizes, low = _mask_sizes(x, shared_dims, order), key.to(torch.int16)
+    key = key ^ low ^ low  # Inductor keeps a loop with an int16 in it scalar; Philox in vectors takes gcc minutes
+    blocks = torch.arange((math.prod(sizes) + 7) // 8, device=x.device)
+    return _as_mask(reference.keep_blocks(blocks, p, key), sizes, order)
 
 
 def keep_from_bits(x: Tensor, key: Tensor, p: float, shared_dims: Dims, order: Dims) -> Tensor:
     """The mask, with size 1 along the shared dimensions."""
-    kernels, sizes = triton.kernels("bits"), [1 if dim in shared_dims else x.shape[dim] for dim in order]
+    kernels, sizes = triton.kernels("bits"), _mask_sizes(x, shared_dims, order)
     bits = kernels.draw_bits(key, math.prod(sizes), threshold(p))
     with private.marked(CheckpointPolicy.MUST_RECOMPUTE):  # so that backward keeps the bits, and not the mask
-        return kernels.unpack(bits, math.prod(sizes)).view(sizes).permute([order.index(dim) for dim in range(x.dim())])
+        return _as_mask(kernels.unpack(bits), sizes, order)

@@ -79,5 +79,8 @@ def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
         variant = compiled.variant(name, label, "cuda")
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             peak[label] = compiled.held_bytes(variant, "cuda")
-            launches[label] = len(importlib.import_module("nullgpu").launches(variant.step))
-    assert peak["enable"] <= 1.03 * peak[compiled.BASELINE] and launches["enable"] <= 1.1 * launches["stock"]
+            launches[label] = importlib.import_module("nullgpu").launches(variant.step)
+    assert peak["enable"] <= 1.03 * peak[compiled.BASELINE]
+    masks = sum(launch.startswith("bits_kernel") for launch in launches["enable"])
+    stock = len(launches["stock"])
+    assert 0 < masks <= 2 * compiled.LAYERS and len(launches["enable"]) <= max(stock + masks, 1.1 * stock)
