@@ -338,7 +338,7 @@ def falls_back_for_random() -> bool:
     return config.fallback_random
 
 
-def example_of(size: Any) -> int | None:
+def example_of(size: Any) -> Any:
     """A size's value in the call that is being compiled, with no guard on it. None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
@@ -347,7 +347,7 @@ def example_of(size: Any) -> int | None:
 def marked(policy: CheckpointPolicy) -> Iterator[None]:
     """Tells the partitioner whether to save or recompute the ops traced inside, whatever a checkpoint around says."""
     mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
-    nodes = mode.tracer.graph.nodes if mode else ()
+    nodes: Any = mode.tracer.graph.nodes if mode else ()
     before = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
