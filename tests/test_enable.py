@@ -204,7 +204,7 @@ def test_attentions_inputs_may_change_or_come_from_inference(device, mask_dtype)
         torch.manual_seed(1)
         inputs, own = x * 1, cached.clone()
         mask = own.expand(2, 1, 5, 5) if mask_dtype is torch.bool else cached if changes else own
-        out = F.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], mask, 0.3)
+        out = F.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2].clone(), mask, 0.3)
         loss = out.mul(out.detach().clone()).sum()
         if changes:
             inputs.zero_(), own.zero_()

@@ -405,6 +405,26 @@ def test_attention_lets_its_inputs_change(changed, compiled):
         torch.testing.assert_close(gradients(alias), expected, rtol=0, atol=0)
 
 
+@pytest.mark.torch_version
+@pytest.mark.usefixtures("disabled_afterwards")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4, 6, 8), (2, 2, 6, 8), (2, 1, 6, 8), (1, 4, 6, 8), (4, 6, 8)], ids=str)
+@pytest.mark.parametrize("trained", ["query", "value"])
+def test_attention_saves_the_callers_value_only_where_torch_does(dtype, shape, trained):
+    query, value = torch.randn(2, 4, 5, 8, dtype=dtype), torch.randn(shape, dtype=dtype)
+    {"query": query, "value": value}[trained].requires_grad_()
+
+    def is_saved():
+        kept = kept_for_backward(
+            lambda: F.scaled_dot_product_attention(query, torch.ones_like(value), value, None, 0.3, enable_gqa=True)
+        )
+        return storage_address(value) in map(storage_address, kept)
+
+    by_torch = is_saved()
+    fastdrop.enable()
+    assert by_torch or not is_saved()
+
+
 @pytest.mark.usefixtures("disabled_afterwards", "fresh_compiler")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_layers_of_attention_share_one_copy_of_their_mask(compiled):

@@ -29,7 +29,7 @@ def is_compiling() -> bool:
 
 
 def is_symbolic(tensor: Tensor) -> bool:
-    """Whether this is a tracer's stand-in for a strided tensor. It needs COMPILER."""
+    """Whether this is a tracer's fake of a strided tensor. It needs COMPILER."""
     types = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
     return type(tensor) in types and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -74,14 +74,16 @@ def example_size(size: Any) -> int:
 
     So it may only choose between ways that are right for every size.
     """
-    return (has(COMPILER) and size.node.hint) or 0 if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.hint or 0) if has(COMPILER) else 0
 
 
 @contextmanager
 def marked(policy: CheckpointPolicy) -> Iterator[None]:
     """Tells the partitioner whether to save or recompute the ops traced inside, whatever a checkpoint around says."""
     mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
-    nodes = mode.tracer.graph.nodes if mode else ()
+    nodes: Any = mode.tracer.graph.nodes if mode else ()
     before = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
