@@ -82,7 +82,8 @@ defaults=(tests/runtime/test_{default_paths,streams,other_streams}.py tests/gpu_
 first_use=tests/test_first_use.py
 step self-check 180 "$python" -m fastdrop
 if [ -z "$rehearse" ]; then
-  jobs=$((jobs > 10 ? 10 : jobs)) tests default-paths 300 "${defaults[@]}" # a float64 oracle takes up to 5 GB
+  fewer=$((jobs > 10 ? 10 : jobs)) # each float64 oracle may take several GB
+  jobs=$fewer tests default-paths 300 "${defaults[@]}"
   tests first-use 180 "$first_use"
 else
   tests default-paths 300 "${defaults[0]}" -k gelu

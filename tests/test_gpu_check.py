@@ -14,7 +14,7 @@ from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "benchmarks/gpu_check.sh"
-STEPS = re.findall(r"^(?: *|\w+=\w+ )(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
+STEPS = re.findall(r"^ *(?:\w+=\S+ )?(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
 STEPS = list(dict.fromkeys(STEPS))
 COSTLY = ["first-use", "compiled", "huge-tensors"]  # to rehearse, and other tests run their code
 
