@@ -5,6 +5,7 @@ it fails there while torch itself still works, and writes what it saw to FOLDER/
 """
 
 import ast
+import gc
 import json
 import os
 import sys
@@ -103,16 +104,16 @@ def use_eagerly(folder):
     return kept
 
 
-def use_compiled(backend):
+def use_compiled(fullgraph):
     import fastdrop
 
     block, x = fastdrop.Sequential(*stock_models()[0]), torch.randn(16, 16)
-    check_step(torch.compile(block, backend=backend, fullgraph=True), lambda x: F.gelu(block[0](x)), x)
+    check_step(torch.compile(block, backend=as_if_inductor, fullgraph=fullgraph), lambda x: F.gelu(block[0](x)), x)
 
     def with_key(x):
         return fastdrop.functional.dropout(x, P, key=fastdrop.new_key("cpu")) * F.dropout(x, 1e-9)
 
-    check_step(torch.compile(with_key, backend=backend), torch.square, x)
+    check_step(torch.compile(with_key, backend=as_if_inductor), torch.square, x)
 
 
 def use_gpu_helpers():
@@ -141,7 +142,7 @@ def use_without(path, folder):
         kept = use_eagerly(folder)
         compiled = names.KERNELS, names.COMPILER, names.INDUCTOR, names.POOLED_KEYS
         if any(map(names.missing, compiled)):
-            use_compiled(as_if_inductor)
+            use_compiled(fullgraph=not path.endswith("_marked_constant"))  # without that, Dynamo must stop to ask
         fastdrop.disable()
         if any(map(names.missing, (names.TILE_TIMING, names.RAW_STREAM, names.OTHER_DRIVERS))):
             use_gpu_helpers()
@@ -156,6 +157,7 @@ def main(folder, *paths):
     check_step(lambda x: checkpoint(block, x, use_reentrant=False), block[:2], x)
     check_step(torch.compile(block, backend=as_if_inductor), block[:2], x)
     check_slope(torch.sin, x)
+    gc.disable()  # in a child, a collection would copy most of the parent's pages
     for path in paths:
         if not os.fork():
             try:

@@ -1,6 +1,5 @@
 """The insides of torch's modules. Read them only after `calls_are_intercepted` has said no."""
 
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -25,12 +24,16 @@ none_or_dtype = find("torch.nn.functional._none_or_dtype")
 _disabled_torch_function_impl = find("torch._C._disabled_torch_function_impl")
 
 
-def _public_children(module: Module) -> dict[str, Module]:
+def _public_children(module: Module) -> dict[str, Any]:
     """named_children() would skip a child's second use."""
     return {name: child for name, child in module.named_modules(remove_duplicate=False) if name and "." not in name}
 
 
-children: Any = _public_children if missing(FUSING) else attrgetter("_modules")
+def _children(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+children = _public_children if missing(FUSING) else _children
 
 
 @needs(FUSING, otherwise=True)
