@@ -157,6 +157,7 @@ def main(folder, *paths):
     check_step(lambda x: checkpoint(block, x, use_reentrant=False), block[:2], x)
     check_step(torch.compile(block, backend=as_if_inductor), block[:2], x)
     check_slope(torch.sin, x)
+    sys.dont_write_bytecode = False  # or each child would compile fastdrop's sources
     gc.disable()  # in a child, a collection would copy most of the parent's pages
     for path in paths:
         if not os.fork():
