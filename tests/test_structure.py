@@ -49,12 +49,13 @@ def defined(source):
 
 
 OURS = {name for path in SOURCES for name in defined(path.read_text())} | {path.stem for path in SOURCES}
-OURS |= {"_fastdrop_converted", "_fastdrop_match"}
-OF_PYTHON = {"_abc_impl", "_getframe", "_make", "_replace", "_asdict", "_fields"}
+OURS |= {"_fastdrop_converted", "_fastdrop_match", "_copy", "_call", "_trace", "_value"}  # in strings
+OF_PYTHON = {"_abc_impl", "_getframe", "_make", "_replace", "_asdict", "_fields", "_NONE"}
 # Keys that are only overridden, or read with a default, so that nothing happens where they are missing.
 OPTIONAL = {"_old_forward", "_original_forward"}
 OPTIONAL_IN_PRIVATE = {"_region_activation_memory_budget", "_replicate_for_data_parallel"}
 LISTED = [path for paths in names.NEEDS.values() for path in paths]
+LISTED += ["torch._C._data_address"] * hasattr(torch.Tensor, "const_data_ptr")  # listed only where it is used
 ALIASES = {"_C": "torch._C", "_module": "torch.nn.modules.module", "F": "torch.nn.functional", "nn": "torch.nn"}
 
 

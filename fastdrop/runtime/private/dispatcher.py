@@ -18,8 +18,8 @@ def can_enable() -> bool:
 
 
 def has_kernel(op: Any, key: str) -> bool:
-    """Whether one is registered at exactly this key."""
-    return op.has_kernel_for_dispatch_key(getattr(_C.DispatchKey, key))
+    """At exactly this key. The op's own method also counts the tracers' kernels, on which `_op_dk` would crash."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_C.DispatchKey, key))
 
 
 def add_kernel(library: Any, op: Any, key: str, kernel: Callable[..., Tensor]) -> None:
