@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 OPS = [override.op.name().removeprefix("aten::") for override in aten.overrides()]
-KEYS = ["{}", "Autograd{}", "{} Autograd", "{} Autograd{}", "CompositeExplicitAutograd"]
+KEYS = ["{}", "Autograd{}", "{} Autograd", "{} Autograd{}"]
 
 
 @contextmanager
@@ -80,6 +80,8 @@ def test_only_that_op_and_device_give_way_and_only_meanwhile(device):
         assert torch.equal(F.dropout(x, 0.3), x * 3)
         assert_same(seeded(F.dropout, x.clone(), 0.3, True, True), expected)
     assert_same(seeded(F.dropout, x, 0.3), expected)
+    with other_library("dropout", "CompositeExplicitAutograd", device):
+        assert torch.equal(F.dropout(x, 0.3), x * 3)
     with other_library("dropout", "{}", "cuda" if device == "cpu" else "cpu"):
         assert_same(seeded(F.dropout, x, 0.3), expected)
 
