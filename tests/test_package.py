@@ -13,6 +13,7 @@ import fastdrop
 from fastdrop import functional, selfcheck
 from fastdrop.backends import narrow, native, rule, skip, skip_conv
 from fastdrop.runtime.drop import Drop
+from fastdrop.selfcheck import families
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,7 +60,7 @@ def test_self_check_fails_on_a_wrong_kernel(no_gpu, capsys, monkeypatch, owner, 
     right = getattr(owner, kernel)
 
     def wrong(*arguments):
-        right(*(value._replace(p=value.p + 0.01) if isinstance(value, Drop) else value for value in arguments))
+        right(*(value._replace(p=families.P + 0.01) if isinstance(value, Drop) else value for value in arguments))
 
     monkeypatch.setattr(owner, kernel, wrong)
     monkeypatch.setattr(selfcheck, "ON_CPU", {name: selfcheck.ON_CPU[name] for name in failing})
