@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastdrop.runtime import extension, loader
+from fastdrop.runtime import door, extension, loader
 
 TIMEOUT = 300  # seconds, for a check and for the wait on another process's
 STARTED, ANSWER = "fastdrop's check has started", "fastdrop's verdict: "  # what the child prints
@@ -112,9 +112,9 @@ def version(distribution: str) -> str:
 
 @cache
 def _build() -> str:
-    files = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/*.py"), *loader.SOURCES.glob("*.*")])
+    files = sorted(loader.SOURCES.glob("*.*"))
     files += [] if extension.MISSING else [Path(extension.C.__file__)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+    return hashlib.sha256(b"".join([door.version_tag().encode(), *map(Path.read_bytes, files)])).hexdigest()[:12]
 
 
 @cache

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -21,38 +22,29 @@ from fastdrop.runtime.plans import Plan, run
 from fastdrop.runtime.traced import LIBRARY
 
 Door = Callable[[Any, Any, Any, tuple[Any, ...], tuple[Any, ...]], Tensor]  # key, p, training, tensors, options
-_SCHEMA_TAKES = (type(None), bool, int, float, str, torch.dtype)
+_SCHEMA_TAKES = {NoneType, bool, int, float, str, torch.dtype}
 
 
 @cache
-def _source_digest() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:20]
-
-
-@private.constant
 def version_tag() -> str:
     """torch keys its cached graphs by what Dynamo recorded, which does not show what this version plans."""
-    return f"fastdrop-{_source_digest()}"
+    package = Path(__file__).parents[1]
+    sources = [path.read_bytes() for path in sorted({*package.rglob("*.py"), *package.glob("kernels/*.py")})]
+    return f"fastdrop-{hashlib.sha256(b''.join(sources)).hexdigest()[:20]}"
 
 
-def _fits_schema(option: Any) -> bool:
-    if isinstance(option, (tuple, list)):
-        return all(isinstance(item, int) for item in option)
-    return isinstance(option, _SCHEMA_TAKES)
-
-
-def _is_for_kernels(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
-    """Any other call ends in stock ops or the reference, which Dynamo traces as it does the user's code."""
-    is_plain = all(tensor is None or type(tensor) in private.PLAIN_TYPES for tensor in tensors)
-    is_typed = all(_fits_schema(option) for option in options)
-    return is_plain and is_typed and not (private.is_exporting() or private.is_transformed()) and private.can_compile()
+@private.constant  # so that Dynamo adds no guards for it
+def _tag_for(tensor_types: tuple[type, ...], option_types: tuple[type, ...]) -> str | None:
+    """None for a call that ends in stock ops or the reference, which Dynamo traces as it does the user's code."""
+    is_plain = set(tensor_types) <= {*private.PLAIN_TYPES, NoneType} and set(option_types) <= _SCHEMA_TAKES
+    return version_tag() if is_plain and private.can_compile() and not private.is_exporting() else None
 
 
 def define(name: str, planner: Callable[..., Plan], parameters: str, returns: str = "Tensor") -> Door:
     """Defines fastdrop::<name>. `parameters` declares the planner's tensors and then its options."""
     count = parameters.count("Tensor")
-    lists = ["[1]" in parameter for parameter in parameters.split(",")[count:]]  # a single size stands for a list
+    # The options for which a single size stands for a list.
+    sizes = tuple(i for i, parameter in enumerate(parameters.split(",")[count:]) if "[1]" in parameter)
 
     def kernel(_tag: str, key: Any, p: float, *arguments: Any) -> Tensor:
         return run(planner, key, p, arguments[:count], arguments[count:])
@@ -69,10 +61,15 @@ def define(name: str, planner: Callable[..., Plan], parameters: str, returns: st
             p = probability(p)
         if not training:
             p = 0.0
-        if is_dynamo_compiling() and _is_for_kernels((key, *tensors), options):
-            backend = forced()  # Dynamo guards only on what it has read
-            listed = [(v,) if is_list and isinstance(v, int) else v for v, is_list in zip(options, lists, strict=True)]
-            return op(version_tag() + (backend.name if backend else ""), key, p, *tensors, *listed)
+        if is_dynamo_compiling():
+            values = [
+                item for option in options for item in (option if isinstance(option, (tuple, list)) else [option])
+            ]
+            tag = _tag_for((type(key), *map(type, tensors)), (*map(type, values),))
+            if tag is not None and not private.is_transformed():
+                backend = forced()  # Dynamo guards only on what it has read
+                listed = [[v] if i in sizes and isinstance(v, int) else v for i, v in enumerate(options)]
+                return op(tag + backend.name if backend else tag, key, p, *tensors, *listed)
         return run(planner, key, p, tensors, options)
 
     return door
