@@ -59,7 +59,7 @@ def _sequential_forward(stock: Any) -> Callable:
 
     def forward(self: Any, input: Any) -> Any:
         if isinstance(self, _Converted) and stock.forward is plain:
-            steps = children(self).values()
+            steps = children(self).values()  # type: ignore[arg-type]
             return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]
         return stock.forward(self, input)
 
