@@ -16,7 +16,7 @@ def enable() -> None:
     with _lock:
         if _unregister is None and private.can_enable():
             _unregister = overrides.register(aten.overrides())
-            private.retag_compiled_graphs(door.version_tag())
+            private.retag_compiled_graphs(door.graph_tag())
 
 
 def disable() -> None:

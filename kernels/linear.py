@@ -26,7 +26,7 @@ class Gemm(NamedTuple):
     key: Tensor
     wide: torch.dtype  # S is multiplied in this dtype
     factor: float = 1.0  # on the result
-    steady: bool = False  # the same kernels run for any number of rows
+    same_kernels: bool = False  # for any number of rows
 
     def constants(self, s: Tensor, b: Tensor, *extents: int) -> dict[str, Any]:
         found = mask_arguments(self.drop, s.shape, s.shape[-1])
@@ -39,8 +39,8 @@ class Gemm(NamedTuple):
         }
 
     def split(self, length: int, step: int, programs: int, tile: tuning.Tile, rank: int) -> tuple[int, int]:
-        """A steady part is long enough for its fp32 terms to add a quarter to the bytes, if that fills the GPU."""
-        return tuning.split(length, step, programs, tile, self.key.device, 16 * max(rank, 16) * self.steady)
+        """With `same_kernels`, the shortest split-K chunk is one whose fp32 partial sums add a quarter to the bytes."""
+        return tuning.split(length, step, programs, tile, self.key.device, 16 * max(rank, 16) * self.same_kernels)
 
 
 def masked_input(
@@ -68,7 +68,7 @@ def masked_input(
         tiles = tuning.cdiv(R, block_r) * tuning.cdiv(N, tile.other)
         parts, part_length = gemm.split(K, block_k, tiles, tile, N)
         results = terms = [out, sums]
-        if parts > 1 or gemm.steady:  # each part writes its own row, so the order of the sum is fixed
+        if parts > 1 or gemm.same_kernels:  # each part writes its own row, so the order of the sum is fixed
             terms = [None if r is None else empty(s, (parts, r.numel()), torch.float32) for r in results]
         arguments = saved, b, bias, *terms, copy, gemm.key, M, C, N, *b.stride(), *out.stride(), part_length
         launch.launch(masked_input_kernel, tiles * parts, s, *arguments, **constants, **tile.constants())

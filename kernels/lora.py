@@ -78,11 +78,11 @@ def _up_gradients(gemm: Gemm, operands: Operands, grad_low: Tensor, grad_up: Ten
 
 
 def _down(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(branch.drop, key, branch.input_dtype, branch.scale, steady=True)
+    return Gemm(branch.drop, key, branch.input_dtype, branch.scale, same_kernels=True)
 
 
 def _up(branch: Branch, key: Tensor) -> Gemm:
-    return Gemm(Drop(0.0), key, branch.input_dtype, steady=True)
+    return Gemm(Drop(0.0), key, branch.input_dtype, same_kernels=True)
 
 
 def lora(branch: Branch, key: Tensor, operands: Operands, low: Tensor, out: Tensor, copy: Operand = None) -> None:

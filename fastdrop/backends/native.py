@@ -70,7 +70,7 @@ def why_not(device: torch.device) -> str | None:
 
 def elementwise(drop: Drop, key: Tensor, operands: Elementwise) -> None:
     layouts = [layout_of(operand) for operand in operands]
-    x, other = operands.x, layouts[3] or layouts[4]
+    x, other = operands.x, operands.out if operands.grad is None else operands.grad
     assert other is not None
     codes = DTYPES.index(x.dtype), DTYPES.index(other.dtype), ACTIVATIONS.index(drop.activation)
     runs = mask_runs(x.shape, drop), () if operands.bias is None else bias_runs(x.shape, drop)

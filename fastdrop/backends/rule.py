@@ -128,9 +128,9 @@ def _skipping_pays(drop: Drop, layer: Layer, x: Tensor, weight: Tensor, dtype: t
     return drop.p >= 0.3 and min(pixels, outputs) >= 128 and pixels * weight.numel() >= 2**27
 
 
-def must_show_products() -> bool:
-    """FlopCounterMode knows only torch's own matrix ops."""
-    return private.is_counting_flops() and forced() is None
+def needs_torch_products(x: Tensor) -> bool:
+    """FlopCounterMode knows only torch's own matrix ops, and no kernel can be chosen for a size that is unknown."""
+    return (private.is_counting_flops() and forced() is None) or private.has_unknown_size(x)
 
 
 def is_narrow(layer: Layer, weight: Tensor) -> bool:
@@ -182,8 +182,9 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     if not _triton_serves(like) or dtype is torch.float64:
         return False
     inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
-    run = example_size(shape[drop.bias_dim] if example_size(inner) == 1 else inner)
-    return example_size(math.prod(shape)) >= fewest and run % 8 == 0 and is_proven("bias", like, dtype)
+    run = shape[drop.bias_dim] if private.is_known(inner == 1) else inner
+    fits = private.is_known(run % 8 == 0)  # the kernel needs that of every size that a graph will serve
+    return fits and example_size(math.prod(shape)) >= fewest and is_proven("bias", like, dtype)
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:

@@ -47,7 +47,8 @@ class Attention(Op):
                 reading = saving.read(inputs[index], _CONTIGUOUS, True, shared if name == "attn_mask" else None)
                 reading.write()
                 results[f"{name}_copy"] = inputs[index] = reading.copy
-        operands = AttentionOperands._make([*inputs, results["out"], results["logsumexp"], *[None] * 5])
+        query, keys, value, attn_mask = inputs
+        operands = AttentionOperands(query, keys, value, attn_mask, results["out"], results["logsumexp"])
         native.attention(self.drop, key, self.softmax, operands)
         return results
 
@@ -61,7 +62,7 @@ class Attention(Op):
         self, key: Tensor, grad: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, logsumexp: Tensor
     ) -> Tensors:
         grads = self.empty_grads(grad, query, keys, value, attn_mask, logsumexp)
-        operands = AttentionOperands(query, keys, value, attn_mask, None, logsumexp, grad, *grads.values())
+        operands = AttentionOperands(query, keys, value, attn_mask, None, logsumexp, grad, *map(grads.get, _INPUTS))
         native.attention(self.drop, key, self.softmax, operands)
         return grads
 
@@ -101,7 +102,7 @@ def _plan_kernel(
     if needs and attn_mask is not None and "attn_mask" not in needs:
         sizes = zip(attn_mask.shape, attn_mask.stride(), strict=True)
         repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
-        if any(repeats):  # its copy would not be expanded
+        if any(repeats):  # so that only the mask's distinct values are copied
             once = tuple(slice(1 if is_repeated else None) for is_repeated in repeats)
             return lambda key, p, query, keys, value, attn_mask: run(
                 _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order)
@@ -165,7 +166,9 @@ def _backend(drop: Drop, key: Operand, inputs: Operands) -> Backend:
     if private.is_transformed() and any(type(t) not in (Tensor, torch.nn.Parameter) for t in inputs if t is not None):
         return _without_kernel(key, "an operand is a subclass of Tensor")
     backend = rule.backend_for(drop, key, *inputs)
-    return Backend.REFERENCE if backend is Backend.NATIVE and rule.must_show_products() else backend
+    if backend is Backend.NATIVE and any(private.has_unknown_size(t) for t in inputs if t is not None):
+        return _without_kernel(key, "a size depends on data")
+    return Backend.REFERENCE if backend is Backend.NATIVE and rule.needs_torch_products(inputs[0]) else backend
 
 
 def _dtypes(inputs: Operands) -> list[Any]:

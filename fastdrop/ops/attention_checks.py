@@ -1,6 +1,5 @@
 """Checks attention's arguments. It takes what torch's attention takes when it has dropout."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +27,7 @@ def options(
     for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if not isinstance(flag, (bool, torch.SymBool)):
             raise TypeError(f"{name} must be a bool, not {type(flag).__name__}")
-    if scale is not None and not isinstance(scale, (float, numbers.Real, Tensor, torch.SymFloat)):
-        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
-    softmax = Softmax(bool(is_causal), None if scale is None else float(scale))
+    softmax = Softmax(bool(is_causal), None if scale is None else checks.number("scale", scale))
     return checks.options(key, p, inputs[0]), softmax
 
 

@@ -30,6 +30,15 @@ def integer(value: Any) -> int:
     return value if isinstance(value, int) else operator.index(value)
 
 
+def number(name: str, value: Any) -> Any:
+    """As a float. Dynamo sees a NumPy number as an array, whose value only torch's own functions can take."""
+    if isinstance(value, (float, numbers.Real)):
+        return float(value)
+    if not hasattr(value, "item"):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value if torch.compiler.is_dynamo_compiling() else float(value)
+
+
 def dim_list(shared_dims: Sequence[int]) -> tuple[int, ...]:
     if not isinstance(shared_dims, (tuple, list, range)) or not all(_is_integer(dim) for dim in shared_dims):
         raise TypeError(f"shared_dims must be a sequence of ints, not {shared_dims!r}")
@@ -115,8 +124,7 @@ def norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: Any, eps: Any
 ) -> tuple[tuple[int, ...], float]:
     """Returns normalized_shape as a tuple, and eps as a float."""
-    if not isinstance(eps, (float, numbers.Real, Tensor)):
-        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+    eps = number("eps", eps)
     shape = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
     if not 0 < len(shape) <= x.dim() or any(x.size(dim) != shape[dim] for dim in range(-len(shape), 0)):
         raise ValueError(f"normalized_shape {sizes!r} must be the last sizes of x, which has shape {tuple(x.shape)}")
@@ -131,7 +139,7 @@ def norm(
                 raise TypeError(f"{name} has dtype {value.dtype}, but x + residual has {dtype}")
     if weight is not None and bias is not None and weight.dtype != bias.dtype and not autocast:
         raise TypeError(f"bias has dtype {bias.dtype}, but weight has {weight.dtype}")
-    return shape, float(eps)
+    return shape, eps
 
 
 def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
@@ -153,7 +161,7 @@ def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor | None, scale: Any) -
         raise ValueError(f"up must be [outputs, rank], not {tuple(up.shape)} for down {tuple(down.shape)}")
     if up.dtype != down.dtype and autocast_dtype(x, down) is None:
         raise TypeError(f"up has dtype {up.dtype}, but down has {down.dtype}")
-    if not isinstance(scale, (float, numbers.Real, Tensor)):
-        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    if not isinstance(scale, Tensor):
+        number("scale", scale)
     if base is not None:
         residual(base, x, up.shape[0])

@@ -42,7 +42,7 @@ def _plan_batched(
     key: Operand, p: float, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, drop: Drop, dropout_first: bool
 ) -> Plan:
     casts = casts_for(x, weight, bias)
-    fuses = rule.backend_for(drop, key, x, weight, bias) not in rule.UNFUSED
+    fuses = rule.backend_for(drop, key, x, weight, bias) not in rule.UNFUSED and not rule.needs_torch_products(x)
     if fuses and isinstance(layer, Conv) and rule.runs_as_linear(layer, x, weight, casts.dtype, dropout_first):
         # Memory order, and so the mask, stays.
         moved = tuple(sorted((0, 3, 1, 2)[dim] for dim in drop.shared_dims))
@@ -77,7 +77,10 @@ def plan(
     conv, pad = _geometry(
         x, weight, stride, padding if padding_rule is None else padding_rule, dilation, groups, padding_mode
     )
-    unbatched, is_off = x.dim() < weight.dim(), p == 0 or weight.shape[1] == 0  # torch then gives no channels
+    unbatched, is_off = (
+        x.dim() < weight.dim(),
+        p == 0 or weight.shape[1] == 0,
+    )  # with no input channels there is nothing to drop
     if not (unbatched or is_off or pad):
         return _plan_batched(key, p, x, weight, bias, conv, drop, dropout_first)
     drop = drop._replace(shared_dims=tuple(dim + unbatched for dim in drop.shared_dims))

@@ -154,12 +154,13 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     if backend in rule.UNFUSED:
         return _beside_torch(x, layer, drop.over((), backend), casts)
     drop, needs = drop.over(memory_order(x), backend), needs_of(x=x, weight=weight, bias=bias)
+    if rule.needs_torch_products(x):
+        return _beside_torch(x, layer, drop, casts)
     is_conv, output_order = isinstance(layer, Conv), layer.output_order(x, weight)
     if (
         not rule.converts(x.dtype, dtype)
         or (bias is not None and bias.shape != weight.shape[:1])
         or output_order == (0, 2, 3, 4, 1)  # torch keeps this layout on some of its backends only
-        or rule.must_show_products()
     ):
         return _beside_torch(x, layer, drop, casts)
 

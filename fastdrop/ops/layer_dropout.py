@@ -48,7 +48,7 @@ class LayerDropout(Op):
             return {"out": out, "linear": linear}
         results = self.empty_results(x, weight, bias, residual)
         operands = x, weight, contiguous(bias), dense(residual, drop.order)
-        self.method.kernels().layer_dropout(drop, layer, key, operands, *results.values())
+        self.method.kernels().layer_dropout(drop, layer, key, operands, results["out"], results.get("linear"))
         return results
 
     def _output_dtype(self, residual: Operand) -> torch.dtype:
@@ -67,7 +67,9 @@ class LayerDropout(Op):
         if self.method is not Method.LIBRARY and ("weight" in needs or "bias" not in needs):
             grads = self.empty_grads(grad, x, weight)
             operands = dense(grad, drop.order), dense(linear, drop.order), x, weight
-            self.method.kernels().layer_dropout_backward(drop, self.layer, key, operands, *grads.values())
+            self.method.kernels().layer_dropout_backward(
+                drop, self.layer, key, operands, grads["x"], grads["weight"], grads["bias"]
+            )
             return grads
         if self.method is Method.LIBRARY and "bias" in needs:
             masked, sums = elementwise.backward_with_sum(
@@ -127,10 +129,11 @@ def plan(
     key: Operand, x: Tensor, weight: Tensor, bias: Operand, residual: Operand, layer: Layer, drop: Drop, casts: Casts
 ) -> Plan:
     backend, dtype = rule.backend_for(drop, key, x, weight, bias, residual), casts.dtype
-    if backend in rule.UNFUSED or (bias is not None and bias.shape != weight.shape[:1]):
+    broadcasts = bias is not None and bias.shape != weight.shape[:1]
+    if backend in rule.UNFUSED or broadcasts or rule.needs_torch_products(x):
         return _beside_torch(layer, drop, dtype)
     drop = drop._replace(bias_dim=layer.channel_dim(x)).over(layer.output_order(x, weight), backend)
-    if rule.must_show_products() or (x.is_cuda and fusable.pays(x, drop.shared_dims)):
+    if x.is_cuda and fusable.pays(x, drop.shared_dims):
         return _beside_torch(layer, drop, dtype)
     needs, shape = needs_of(x=x, weight=weight, bias=bias, residual=residual), layer.output_shape(x, weight)
     method = rule.after(drop, layer, x, weight, dtype)

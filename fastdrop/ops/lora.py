@@ -3,6 +3,7 @@
 A frozen Linear runs inside the node. Nobody else sees its output or its input gradient, so the branch adds into both.
 """
 
+import numbers
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -144,7 +145,7 @@ class Lora(Op):
 
 def _in_steps(scale: Any, drops: bool, dtype: torch.dtype) -> Plan:
     """Only the dropout and the first Linear are fused. With no dropout these are PEFT's own operations."""
-    scales_low = drops and not isinstance(scale, Tensor)
+    scales_low = drops and isinstance(scale, (float, numbers.Real))
 
     def plan(
         key: Operand, p: float, x: Tensor, down: Tensor, up: Tensor, base: Any, up_bias: Any, weight: Any, bias: Any
@@ -161,13 +162,9 @@ def _in_steps(scale: Any, drops: bool, dtype: torch.dtype) -> Plan:
     return plan
 
 
-def _fused(op: Lora, x: Tensor, down: Tensor, *others: Operand) -> Plan:
-    """One node, after any casts."""
+def _with_casts(op: Lora) -> Plan:
+    """The node, after whatever brings its inputs to its dtypes."""
     bind_to = partial(saving.bind_saving, op, shares="x")
-    _up, _residual, up_bias, *base = others
-    is_cast = x.dtype is op.input_dtype and down.dtype is op.adapter_dtype
-    if op.drop.p and is_cast and up_bias is None and all(t is None or t.dtype is op.input_dtype for t in base):
-        return bind_to(x, down, *others)
     node, input_dtype, adapter_dtype = at_first_call(bind_to), op.input_dtype, op.adapter_dtype
 
     def plan(
@@ -212,10 +209,10 @@ def plan(
     inputs = x, down, up, residual, up_bias, weight, bias
     fuses = (
         training
-        and not isinstance(scale, Tensor)
+        and isinstance(scale, (float, numbers.Real))
         and (backend := rule.backend_for(drop, key, *inputs)) not in rule.UNFUSED
-        and not rule.must_show_products()
-        and private.example_size(x.numel()) > 0
+        and not rule.needs_torch_products(x)
+        and x.numel() > 0
         and up.numel() > 0
         and x.is_contiguous()
         and (residual is None or (residual.is_contiguous() and residual.dtype is output_dtype))
@@ -238,7 +235,10 @@ def plan(
     may_save_x = x.dtype is not input_dtype or (p == 0 and x.dtype is down.dtype is adapter_dtype)
     copies = ("x",) if "down" in needs and not may_save_x else ()
     drop = drop.over(tuple(range(x.dim())), backend)
-    return _fused(Lora(drop, needs, float(scale), input_dtype, adapter_dtype, copies=copies), *inputs)
+    op = Lora(drop, needs, float(scale), input_dtype, adapter_dtype, copies=copies)
+    if p > 0 and automatic is None and up_bias is None:
+        return saving.bind_saving(op, *inputs, shares="x")
+    return _with_casts(op)
 
 
 def _casts_too_much(x: Tensor, down: Tensor, up: Tensor, adapter_dtype: torch.dtype) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdrop.backends import rule
 from fastdrop.ops import checks, dropout, fusable
-from fastdrop.runtime import door, traced
+from fastdrop.runtime import door, private, traced
 from fastdrop.runtime.drop import memory_order
 from fastdrop.runtime.node import bind
 from fastdrop.runtime.op import Op, Operand, Tensors, needs_of
@@ -38,7 +38,7 @@ class DropoutAddNorm(Op):
 
         results = self.empty_results(x, addend, weight, bias)
         operands = dense(x, self.drop.order), *map(contiguous, (addend, weight, bias))
-        norm.add_norm(self.drop, key, operands, self.eps, [*results.values()])
+        norm.add_norm(self.drop, key, operands, self.eps, [results[name] for name in ("out", "total", "moments")])
         return results
 
     def saved(self) -> dict[str, str]:
@@ -49,7 +49,7 @@ class DropoutAddNorm(Op):
 
         operands = tuple(map(contiguous, (grad, total, moments, weight)))
         grads = self.empty_grads(*operands)
-        norm.add_norm_backward(self.drop, key, operands, [*grads.values()])
+        norm.add_norm_backward(self.drop, key, operands, [grads[name] for name in self.inputs])
         return grads
 
     def differentiable_backward(
@@ -102,8 +102,11 @@ def plan(
         return lambda key, p, x, residual, weight, bias: norm(x + residual, weight, bias)
     backend = rule.backend_for(drop, key, x, residual, weight, bias)
     # Attention hands over a [batch, time, width] tensor that lies time first in memory.
-    swapped = not x.is_contiguous() and x.dim() == 3 and len(shape) == 1 and x.transpose(0, 1).is_contiguous()
-    has_kernel = backend not in rule.UNFUSED and not fusable.pays(x, ()) and (swapped or x.is_contiguous())
+    is_known = not private.has_unknown_size(x)
+    swapped = (
+        is_known and not x.is_contiguous() and x.dim() == 3 and len(shape) == 1 and x.transpose(0, 1).is_contiguous()
+    )
+    has_kernel = is_known and backend not in rule.UNFUSED and not fusable.pays(x, ()) and (swapped or x.is_contiguous())
     if has_kernel and rule.fuses_norm(x, dtype, math.prod(shape)):
         drop, needs = drop.over(memory_order(x), backend), needs_of(x=x, addend=residual, weight=weight, bias=bias)
         weight_dtype, bias_dtype = (dtype if tensor is None else tensor.dtype for tensor in (weight, bias))

@@ -18,16 +18,10 @@ from fastdrop.runtime.op import Op, Operand
 from fastdrop.runtime.plans import Plan
 from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, dense, empty
-from fastdrop.runtime.traced import LIBRARY
+from fastdrop.runtime.traced import opaque_copy
 
 _COPY_, _DETACH = Function(Tensor.copy_, "copy_"), Function(torch.detach, "detach")
 _copies: WeakValueDictionary[tuple, torch.UntypedStorage] = WeakValueDictionary()  # those that some node still saves
-
-# A compiler removes a clone, and would then save the graph's own input. It merges equal calls of this op instead.
-LIBRARY.define("copy(Tensor x) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-LIBRARY.impl("copy", torch.clone, "CompositeExplicitAutograd")
-torch.library.register_fake("fastdrop::copy", torch.empty_like, lib=LIBRARY)
-torch.library.register_autograd("fastdrop::copy", lambda _ctx, grad: grad, lib=LIBRARY)
 
 
 def stock_saves_input(drop: Drop, x: Tensor) -> bool:
@@ -42,7 +36,7 @@ class Reading(NamedTuple):
     unwritten: Operand = None  # the copy, if the kernel that reads the source has yet to write it
 
     def write(self) -> None:
-        """For a kernel that cannot."""
+        """Copies in a pass of its own, for a kernel that has no such output."""
         if self.unwritten is not None:
             call(_COPY_, self.unwritten, self.source)
 
@@ -58,11 +52,6 @@ def read(x: Tensor, order: Dims, copies: bool, shared: Operand = None) -> Readin
         return Reading(source, source)
     copy = empty(x, x.shape, x.dtype, order)
     return Reading(source, copy, copy)
-
-
-def _compiled_copy(x: Tensor) -> Tensor:
-    """A graph writes to nothing that it has made and saves, but its caller may write to its inputs."""
-    return x.clone() if private.is_made_in_graph(x) else torch.ops.fastdrop.copy(x)
 
 
 def _identity(x: Tensor, order: Dims) -> tuple | None:
@@ -93,11 +82,12 @@ def bind_saving(op: Op, *inputs: Any, shares: str | None = None) -> Plan:
     `shares` names an input that several calls are likely to read, as the adapters on q, k and v do. They then save
     one copy. The op's last input, `shared`, takes that copy, and is left out here.
     """
-    if op.copies and private.is_compiling():
-        node, copied = bind(replace(op, copies=()), *inputs), [name in op.copies for name in op.inputs]
-        return lambda key, p, *inputs: node(
-            key, p, *[_compiled_copy(t) if is_copied else t for t, is_copied in zip(inputs, copied, strict=False)]
+    if shares in op.copies and private.is_compiling():  # the compiler merges equal copies
+        node, at = (
+            bind(replace(op, copies=tuple(n for n in op.copies if n != shares)), *inputs),
+            op.inputs.index(shares),
         )
+        return lambda key, p, *inputs: node(key, p, *inputs[:at], opaque_copy(inputs[at]), *inputs[at + 1 :])
     if shares not in op.copies or private.is_traced():
         return bind(op, *inputs)
     index, order = op.inputs.index(shares), op.copy_order()
@@ -108,7 +98,7 @@ def bind_saving(op: Op, *inputs: Any, shares: str | None = None) -> Plan:
         nonlocal reusing
         x = inputs[index]
         identity = _identity(x, order)
-        if identity is not None and (storage := _copies.get(identity)) is not None:
+        if identity is not None and (storage := _copies.get(identity)) is not None and storage.nbytes() == x.nbytes:
             shared = x.new_empty(0).set_(storage, 0, x.shape, strides)
             if x.is_cuda or _has_same_bits(x, shared):
                 reusing = reusing or bind(op, *inputs, shared)

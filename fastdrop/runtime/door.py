@@ -5,6 +5,7 @@ ordinary Python on fake tensors. The compiler then sees whatever ops the plan ca
 """
 
 import hashlib
+import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -33,11 +34,16 @@ def version_tag() -> str:
     return f"fastdrop-{hashlib.sha256(b''.join(sources)).hexdigest()[:20]}"
 
 
+def graph_tag() -> str:
+    """A graph that was planned with no check of its kernels must not serve a process that wants one."""
+    return version_tag() + "-unchecked" * (os.environ.get("FASTDROP_CHECK") == "0")
+
+
 @private.constant  # so that Dynamo adds no guards for it
 def _tag_for(tensor_types: tuple[type, ...], option_types: tuple[type, ...]) -> str | None:
     """None for a call that ends in stock ops or the reference, which Dynamo traces as it does the user's code."""
     is_plain = set(tensor_types) <= {*private.PLAIN_TYPES, NoneType} and set(option_types) <= _SCHEMA_TAKES
-    return version_tag() if is_plain and private.can_compile() and not private.is_exporting() else None
+    return graph_tag() if is_plain and private.can_compile() and not private.is_exporting() else None
 
 
 def define(name: str, planner: Callable[..., Plan], parameters: str, returns: str = "Tensor") -> Door:
@@ -55,13 +61,14 @@ def define(name: str, planner: Callable[..., Plan], parameters: str, returns: st
     LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
     op = getattr(torch.ops.fastdrop, name).default
 
-    @private.never_compiled  # by itself, that is: Dynamo traces it from its caller, or else leaves the whole call eager
+    @private.never_compiled  # as a frame of its own. Dynamo still traces it as part of a caller's
     def door(key: Any, p: Any, training: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
         if type(p) is not float or not 0 <= p <= 1:
             p = probability(p)
         if not training:
             p = 0.0
         if is_dynamo_compiling():
+            options = tuple([tuple(option) if isinstance(option, range) else option for option in options])
             values = [
                 item for option in options for item in (option if isinstance(option, (tuple, list)) else [option])
             ]

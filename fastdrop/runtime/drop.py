@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdrop.runtime import private
+
 # Kernels know an activation or a dtype by its index here.
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -44,6 +46,8 @@ class Drop(NamedTuple):
 
 def memory_order(x: Tensor) -> Dims:
     """The order that torch gives the result of an elementwise op on x."""
+    if private.is_traced() and private.has_unknown_size(x):
+        return x.dim_order()
     if x.is_contiguous():
         return tuple(range(x.dim()))
     if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):

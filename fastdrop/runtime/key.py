@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fastdrop.runtime import private
-from fastdrop.runtime.traced import LIBRARY
+from fastdrop.runtime.traced import LIBRARY, opaque_copy
 
 _LIMIT = 2**63 - 1
 
@@ -32,7 +32,9 @@ def new_key(device: torch.device | str | int, generator: torch.Generator | None 
 
 def own_key(key: Tensor | None, device: torch.device) -> Tensor:
     """A key that the caller cannot change before backward."""
-    return new_key(device) if key is None else key.clone()
+    if key is None:
+        return new_key(device)
+    return opaque_copy(key) if private.is_compiling() and not private.is_transformed() else key.clone()
 
 
 def _draw(device: torch.device | str | int) -> Tensor:

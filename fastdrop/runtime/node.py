@@ -54,7 +54,7 @@ class Node:
         key, inputs = own_key(key, self.device), (*inputs, *[None] * (self.input_count - len(inputs)))
         if self.in_place:
             _mark_dirty(self, p, [key], *inputs)  # autograd refuses a leaf here, before anything is written
-            inputs[0].data_ptr()  # parts it from any lazy clone of the caller's
+            inputs[0].data_ptr()  # if the caller made it copy-on-write, this copies it
             return self.forward(key, p, *inputs)[0]
         results = _apply(self, p, key, *inputs) if self.op.needs else self.forward(key, p, *inputs)
         return (results[0], results[self.returned]) if self.returned else results[0]

@@ -59,7 +59,7 @@ def run(planner: Callable[..., Plan], key: Any, p: float, tensors: tuple[Any, ..
 
 
 def _forced() -> object:
-    """Only a forced backend does float32 matrix work itself."""
+    """The TF32 settings matter only here, as by default all float32 products are torch's."""
     return forcing.forced(), torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 

@@ -34,6 +34,14 @@ _fields: dict[type, dict[str, Any]] = {}  # the annotations of each op, and of t
 _saved_names: dict[type, Names] = {}  # `backward`'s parameters after the gradient
 
 
+# A compiler removes a clone, and would then save the original, which its caller may hold. It leaves this op in.
+LIBRARY.define("copy(Tensor x) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+LIBRARY.impl("copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("fastdrop::copy", torch.empty_like, lib=LIBRARY)
+torch.library.register_autograd("fastdrop::copy", lambda _ctx, grad: grad, lib=LIBRARY)
+opaque_copy = torch.ops.fastdrop.copy.default
+
+
 def _declared(name: str, kind: Any) -> list[str]:
     if kind in _SCHEMA_TYPES or issubclass(kind, Enum):
         return [f"{_SCHEMA_TYPES.get(kind, 'str')} {name}"]

@@ -7,6 +7,7 @@ from oracle import call, check, images, operands
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
+from fastdrop import functional
 from fastdrop.backends import rule
 from fastdrop.kernels import bias, launch
 
@@ -114,3 +115,16 @@ def test_a_pass_of_its_own_after_a_convolution(device, monkeypatch, activation, 
     tensors = images(device, torch.float32, (2, 4, 5, 6), 7, (3, 3), channels_last)
     tensors = {name: tensor.detach().requires_grad_(name != frozen) for name, tensor in tensors.items()}
     check("dropout_conv", tensors, activation=activation)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_graph_for_any_size_is_right_where_the_kernel_does_not_fit(triton_target):
+    def function(x, weight, bias, key):
+        return functional.conv_dropout(x, weight, bias, key=key)
+
+    device, compiled = triton_target.device, torch.compile(function, backend="aot_eager", dynamic=True, fullgraph=True)
+    for width in (8, 7):
+        shapes, key = ((3, 2, 5, 6, width), (4, 2, 1, 1, 1), (4,)), fastdrop.new_key(device)
+        leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+        found = [torch.autograd.grad(run(*leaves, key).sum(), leaves) for run in (compiled, function)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

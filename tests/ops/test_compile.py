@@ -1,5 +1,6 @@
 """torch.compile: no graph break, and backward always uses forward's mask."""
 
+import numpy as np
 import pytest
 import torch
 import torch._functorch.config
@@ -222,3 +223,42 @@ def test_dynamo_records_one_op_that_passes_opcheck(op):
     real = {n: torch.randn(n.meta["example_value"].shape, requires_grad=True) for n in node.all_input_nodes}
     tag, _, *arguments = torch.fx.map_arg(node.args, real.get)
     torch.library.opcheck(node.target, (tag, fastdrop.new_key("cpu"), *arguments))
+
+
+@pytest.mark.torch_version
+@pytest.mark.usefixtures("disabled_afterwards")
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_strided_tensor_whose_size_depends_on_the_data(device, converted):
+    head = nn.Sequential(nn.Dropout(), nn.Linear(8, 8), nn.GELU(), nn.Dropout()).to(device)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, device=device)
+    layer.self_attn.dropout = 0.0
+    fastdrop.convert(nn.ModuleList([head, layer])) if converted else fastdrop.enable()
+    x, chosen = torch.randn(5, 3, 8, device=device, requires_grad=True), torch.arange(5, device=device) != 1
+
+    def function(x):
+        return head(x[chosen][:, 0]) + head(x[chosen].transpose(0, 1)).sum(0) + layer(x[chosen])[:, 0]
+
+    found = []
+    for run in (torch.compile(function, fullgraph=True, backend="aot_eager"), function):
+        torch.manual_seed(1)
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            found.append(torch.autograd.grad(run(x).sin().sum(), x))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, key, half: functional.dropout_add_layer_norm(x, x, 4, eps=half, key=key),
+        lambda x, key, half: functional.dropout_lora(x, x[0], x[0], scale=half, key=key),
+        lambda x, key, half: functional.scaled_dot_product_attention(x, x, x, None, 0.0, scale=half),
+        lambda x, key, half: functional.dropout(x, shared_dims=range(1, 2)),
+    ],
+    ids=["eps", "lora", "attention", "range"],
+)
+def test_numpy_numbers_and_ranges_as_options(function):
+    x, key, half, found = torch.randn(3, 4, 4), fastdrop.new_key("cpu"), np.float64(0.5), []
+    for run in (torch.compile(lambda: function(x, key, half), fullgraph=True, backend="aot_eager"), None):
+        torch.manual_seed(1)
+        found.append(run() if run else function(x, key, half))
+    torch.testing.assert_close(*found)

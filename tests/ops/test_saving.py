@@ -339,7 +339,7 @@ def test_adapters_that_share_get_their_own_gradients(runner, name, change, order
 
 @pytest.mark.torch_version
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_compiled_adapters_share_what_the_graph_made_and_copy_what_it_was_given(name, fresh_compiler):
+def test_compiled_adapters_share_one_copy(name, fresh_compiler):
     x, down, adapter = torch.randn(64, 32, requires_grad=True), torch.randn(2, 32, requires_grad=True), ADAPTERS[name]
 
     def three(x):
@@ -438,3 +438,27 @@ def test_layers_of_attention_share_one_copy_of_their_mask(compiled):
 
     layers = torch.compile(layers, backend="aot_eager", fullgraph=True) if compiled else layers
     assert mask.nbytes <= kept_bytes(lambda: layers(x, mask), [mask]) < 1.5 * mask.nbytes
+
+
+COMPILED_READERS = {
+    "linear": lambda h, w, key: functional.dropout_linear(h, w, key=key),
+    "lora": lambda h, w, key: functional.dropout_lora(h, w, w.t().contiguous(), key=key),
+    "attention": lambda h, w, key: functional.scaled_dot_product_attention(w, h, h * 1, None, 0.5, key=key),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", COMPILED_READERS)
+def test_inductor_saves_neither_a_tensor_that_it_returns_nor_the_callers_key(name):
+    x, w = (torch.randn(shape, requires_grad=True) for shape in ((32, 64), (4, 64)))
+    key = fastdrop.new_key("cpu")
+
+    def function(x, w, key):
+        h = x @ x.t() @ x / 64
+        return COMPILED_READERS[name](h, w, key), h
+
+    expected = torch.autograd.grad(function(x, w, key)[0].sum(), [x, w])
+    out, h = torch.compile(function, fullgraph=True)(x, w, key)
+    h.data.zero_(), key.data.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), [x, w]), expected, rtol=1e-3, atol=1e-3)

@@ -39,12 +39,6 @@ def is_compiled(tensor: Tensor) -> bool:
     return is_compiling() and is_symbolic(tensor) and tensor.device.type in ("cpu", "cuda")
 
 
-def is_made_in_graph(tensor: Tensor) -> bool:
-    """Of a tensor under torch.compile. An input of the graph has no history there, or one that only raises."""
-    maker = (tensor if tensor._base is None else tensor._base).grad_fn
-    return maker is not None and "Error" not in maker.name()
-
-
 @constant
 def memory_budget() -> float:
     region = torch.fx.traceback.get_current_meta().get("custom", {})
@@ -67,6 +61,11 @@ def is_known(condition: bool) -> bool:
     if isinstance(condition, torch.SymBool):
         return has(COMPILER) and torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
     return condition
+
+
+def has_unknown_size(tensor: Tensor) -> bool:
+    """Whether a size depends on data, so that a compiler can answer no question about it, nor about contiguity."""
+    return any(isinstance(size, torch.SymInt) and not example_size(size) for size in (*tensor.shape, *tensor.stride()))
 
 
 def example_size(size: Any) -> int:

@@ -38,7 +38,7 @@ def by_position(op: Any, given: tuple[Any, ...], named: dict[str, Any]) -> tuple
 
 def call_by_position(op: Any, kernel: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
     named = {spec.name: value for spec, value in zip(op._schema.arguments, arguments, strict=True) if spec.kwarg_only}
-    with _C.DisableTorchFunction():  # it has had its turn
+    with _C.DisableTorchFunction():  # __torch_function__ has seen this call already
         return kernel(*arguments[: len(arguments) - len(named)], **named)
 
 
@@ -67,7 +67,7 @@ def forget_dispatch(op: Any) -> None:
 
 
 def retag_compiled_graphs(tag: str | None) -> None:
-    """Drops the graphs in memory, and adds the tag to the keys of those on disk. Setting it would reach one thread."""
+    """Drops the graphs in memory, and adds the tag to the keys of those on disk. A plain assignment is thread-local."""
     setting = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
     setting.env_value_force = _UNFORCED
     if tag is not None:

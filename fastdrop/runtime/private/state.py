@@ -67,5 +67,5 @@ def is_exporting() -> bool:
     modes = _C._TorchDispatchModeKey
     if not mode_count() or _C._get_dispatch_mode(modes.PROXY) is None:
         return False
-    # make_fx. Only in torch.compile's own trace, which is functional, has autograd had its turn.
+    # make_fx is tracing. Only torch.compile's own trace, which is functional, already includes backward.
     return not is_in_compiler() or _C._get_dispatch_mode(modes.FUNCTIONAL) is None
