@@ -110,7 +110,8 @@ def _plan_kernel(
     # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as to a cache.
     # Only a value that it need not cast, reshape or repeat is saved as it is.
     copies = _INPUTS[: 3 if attn_mask is None else 4]
-    if value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1] and needs != ("value",):
+    is_as_is = value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1]
+    if is_as_is and needs != ("value",) and not private.is_compiling():  # a compiler may merge it with another tensor
         copies = tuple(name for name in copies if name != "value")
     orders = [_row_order(tensor, 4) for tensor in (query, keys, value)]
     op = Attention(Drop(p).over(order, Backend.NATIVE), needs, softmax, *orders, copies=copies if needs else ())
