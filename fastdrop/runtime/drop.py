@@ -46,7 +46,7 @@ class Drop(NamedTuple):
 
 def memory_order(x: Tensor) -> Dims:
     """The order that torch gives the result of an elementwise op on x."""
-    if private.is_traced() and private.has_unknown_size(x):
+    if private.has_unknown_size(x):
         return x.dim_order()
     if x.is_contiguous():
         return tuple(range(x.dim()))

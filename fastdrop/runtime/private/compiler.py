@@ -65,6 +65,8 @@ def is_known(condition: bool) -> bool:
 
 def has_unknown_size(tensor: Tensor) -> bool:
     """Whether a size depends on data, so that a compiler can answer no question about it, nor about contiguity."""
+    if is_dynamo_compiling() or not is_compiled(tensor):
+        return False
     return any(isinstance(size, torch.SymInt) and not example_size(size) for size in (*tensor.shape, *tensor.stride()))
 
 
