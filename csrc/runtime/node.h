@@ -108,7 +108,10 @@ class Backward final : public autograd::Node {
       return plan->backward_in_python("checked_backward", key_tensor(), p, wanted, grads, tensors);
     }
 
-    if (is_last_run_) release_variables();  // so that the program may reuse or free their memory
+    // Once released, their memory may be reused. Not what came through a hook, which another stream may be reading.
+    const bool is_hooked = std::any_of(saved.begin(), saved.end(), [](const auto& variable) { return variable.has_hooks(); });
+    const variable_list held = is_hooked && plan->device.is_cuda() ? tensors : variable_list{};
+    if (is_last_run_) release_variables();
     Slots slots{};
     slots.push_back(std::move(grads[0]));
     for (at::Tensor& tensor : tensors) slots.push_back(std::move(tensor));
@@ -204,7 +207,7 @@ inline variable_list apply(const std::shared_ptr<const Plan>& plan, const at::Te
   }
   if (plan->in_place) {
     autograd::impl::bump_version(inputs[0]);  // after the edges: a view renews its grad_fn once for each version
-    inputs[0].mutable_data_ptr();             // parts it from any lazy clone of the caller's
+    inputs[0].mutable_data_ptr();             // if the caller made it copy-on-write, this copies it
   }
   Key own = key.defined() ? Key{-1, key.clone()} : draw_key(plan->device);  // the caller may change theirs
   variable_list results = plan->forward.run(inputs, own, p, plan->device);

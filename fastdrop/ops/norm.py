@@ -75,7 +75,7 @@ class DropoutAddNorm(Op):
     def empty_grads(self, grad: Tensor, total: Tensor, moments: Tensor, weight: Any) -> Tensors:
         layouts: dict[str, tuple] = {
             "x": (total.shape, self.input_dtype, self.drop.order),
-            "addend": (total.shape, total.dtype),
+            "addend": (total.shape, total.dtype, None, total),  # it may take the memory of the total
             "weight": (total.shape[-self.rank :], self.weight_dtype),
             "bias": (total.shape[-self.rank :], self.bias_dtype),
         }

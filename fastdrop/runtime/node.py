@@ -101,6 +101,9 @@ class RecordedNode(Node):
         """It takes the output's gradient, in any layout, and then the saved tensors."""
         op, out, recorder = self.narrowed(wanted).at_rate(AT_CALL), self.output, Recorder(self.device)
         grad, saved = recorder.buffer(None), recorder.inputs(self.saved_layouts)
+        # Nobody has seen what forward made only for backward, unless a hook has: the runtime checks that.
+        made = zip(saved, self.sources.values(), strict=True)
+        recorder.borrowed -= {buffer.slot for buffer, source in made if source in self.results[1:]}
         order = sorted(range(len(out.shape)), key=lambda dim: (-out.strides[dim], out.shape[dim] == 1))
         grad = conform(grad, out.shape, order, out.dtype)
         grads = op.backward(recorder.key(), grad, **dict(zip(self.sources, saved, strict=True)))

@@ -73,7 +73,7 @@ class Recorder:
         self.device, self.input_count = device, 0
         self.layouts: list[Any] = []
         self.steps: list[tuple[Step, Sequence[int]]] = []  # each with the slots that it uses
-        self.borrowed: set[int] = set()  # the slots that may hold the memory of an input
+        self.borrowed: set[int] = set()  # the slots that may hold memory from outside the node
 
     def buffer(self, layout: Layout | None) -> Any:
         self.layouts.append(layout)

@@ -31,7 +31,6 @@ BEHIND = {
     "dropout": COPIES,
     "narrow": COPIES_TWICE,
     "lora": COPIES_TWICE,
-    "norm, fused": {("contiguous", "memory")},  # both gradients lie beside the saved sum, which a GPU does not reuse
     "upward, fused": COPIES_TWICE,
     "dropout_conv": COPIES,
     "conv_dropout": {("sliced", "memory")},  # by a copy of the bias
