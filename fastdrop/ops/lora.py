@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdrop.backends import branch, rule
-from fastdrop.ops import checks, dropout, linear, saving
+from fastdrop.ops import checks, dropout, fusable, linear, saving
 from fastdrop.ops.casting import autocast_dtype, cast
 from fastdrop.runtime import door, private, traced
 from fastdrop.runtime.drop import Dims
@@ -24,6 +24,8 @@ from fastdrop.runtime.op import Op, Operand, Tensors, needs_of
 from fastdrop.runtime.operands import Branch
 from fastdrop.runtime.plans import Plan, run
 from fastdrop.runtime.recorder import conform, contiguous, empty, is_recording
+
+COMPILED_FROM = 2**22  # elements; with fewer, a compiled graph's calls of our ops take the host longer than a GPU gains
 
 
 def _accumulator(own: Any, like: Tensor, shape: Dims, dtype: torch.dtype) -> Any:
@@ -213,6 +215,7 @@ def plan(
         and (backend := rule.backend_for(drop, key, *inputs)) not in rule.UNFUSED
         and not rule.needs_torch_products(x)
         and x.numel() > 0
+        and not (private.example_size(x.numel()) < COMPILED_FROM and fusable.pays(x, ()))
         and up.numel() > 0
         and x.is_contiguous()
         and (residual is None or (residual.is_contiguous() and residual.dtype is output_dtype))
