@@ -147,7 +147,8 @@ class Lora(Op):
 
 def _in_steps(scale: Any, drops: bool, dtype: torch.dtype) -> Plan:
     """Only the dropout and the first Linear are fused. With no dropout these are PEFT's own operations."""
-    scales_low = drops and isinstance(scale, (float, numbers.Real))
+    # A compiler fuses the scale into the sum, where it needs no launch.
+    scales_low = drops and isinstance(scale, (float, numbers.Real)) and not private.is_compiling()
 
     def plan(
         key: Operand, p: float, x: Tensor, down: Tensor, up: Tensor, base: Any, up_bias: Any, weight: Any, bias: Any
