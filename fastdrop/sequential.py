@@ -24,6 +24,7 @@ from fastdrop.runtime.private import (
     CONV_PADDING,
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
+    MODULES,
     PARAMETERS,
     calls_are_intercepted,
     children,
@@ -322,5 +323,5 @@ class Sequential(nn.Sequential):
     """
 
     def forward(self, input: Any) -> Any:
-        steps = children(self).values()
+        steps = (getattr(self, MODULES, None) or children(self)).values()
         return chain(input, *steps) if self.training else chain_in_eval(input, steps)

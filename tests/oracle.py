@@ -144,8 +144,7 @@ def check(op, tensors, p=0.3, shared_dims=(), grad=None, wrap=lambda f: f, **opt
     return actual
 
 
-def storage_address(tensor):
-    return tensor.untyped_storage().data_ptr()
+storage_address = torch._C._data_address  # untyped_storage() would add a reference, and so prevent any reuse
 
 
 class Watching(TorchDispatchMode):

@@ -11,7 +11,7 @@ import pytest
 import fastdrop
 from fastdrop.runtime.private import names
 
-pytestmark = [pytest.mark.torch_version, pytest.mark.xdist_group("missing names")]
+pytestmark = pytest.mark.xdist_group("missing names")
 
 FEATURE_OF = {path: feature for feature, paths in names.NEEDS.items() for path in paths}
 LOST = {
@@ -48,7 +48,12 @@ def test_with_every_name_nothing_is_lost(seen_without):
     assert seen_without("nothing") == (set(), [])
 
 
-@pytest.mark.parametrize("path", FEATURE_OF)
+SAMPLE = {path for paths in names.NEEDS.values() for path in (paths[0], paths[-1])}
+
+
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, marks=() if path in SAMPLE else pytest.mark.exhaustive) for path in FEATURE_OF]
+)
 def test_without(seen_without, path):
     lost, warnings = seen_without(path)
     assert lost == LOST.get(FEATURE_OF[path], set())

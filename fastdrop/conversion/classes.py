@@ -17,7 +17,7 @@ from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointi
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
-from fastdrop.runtime.private import REPLICATE, children
+from fastdrop.runtime.private import MODULES, REPLICATE, children
 from fastdrop.sequential import FORWARDS, chain, chain_in_eval, with_own_code
 
 _subclasses: dict[type, Any] = {}
@@ -59,7 +59,7 @@ def _sequential_forward(stock: Any) -> Callable:
 
     def forward(self: Any, input: Any) -> Any:
         if isinstance(self, _Converted) and stock.forward is plain:
-            steps = children(self).values()  # type: ignore[arg-type]
+            steps = (getattr(self, MODULES, None) or children(self)).values()  # type: ignore[arg-type]
             return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]
         return stock.forward(self, input)
 

@@ -37,6 +37,7 @@ from fastdrop.runtime.private.modules import (
     CONV_PADDING,
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
+    MODULES,
     PARAMETERS,
     REPLICATE,
     calls_are_intercepted,

@@ -9,7 +9,7 @@ from torch.nn.modules import module as _module
 from fastdrop.runtime.private.names import FUSING, find, missing, needs
 
 # Keys of a module's __dict__. Reading that is several times cheaper than going through Module.__getattr__.
-PARAMETERS = "_parameters"
+MODULES, PARAMETERS = "_modules", "_parameters"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS, BACKWARD_PRE_HOOKS = "_backward_hooks", "_backward_pre_hooks"
 COMPILED_CALL = "_compiled_call_impl"  # absent until Module.compile sets it

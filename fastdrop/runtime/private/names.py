@@ -3,7 +3,6 @@
 import importlib
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -126,6 +125,8 @@ _SAMPLES: dict[str, Callable[[], object]] = {
     "constant_function": lambda: torch.compiler.assume_constant_result(lambda: None),
 }
 _ABSENT = object()
+_missing: dict[str, list[str]] = {}  # by feature. Dynamo would warn of functools.cache
+_warned: set[str] = set()
 
 
 def find(path: str, otherwise: Any = None) -> Any:
@@ -141,15 +142,10 @@ def find(path: str, otherwise: Any = None) -> Any:
     return found
 
 
-@cache
 def missing(feature: str) -> list[str]:
-    return [path for path in NEEDS[feature] if find(path, _ABSENT) is _ABSENT]
-
-
-@cache
-def _warn(feature: str) -> None:
-    lacks = f"fastdrop needs {', '.join(missing(feature))}, which this version of torch or Triton lacks"
-    warnings.warn(f"{lacks}, so {feature}. A newer fastdrop may mend that.", stacklevel=3)
+    if feature not in _missing:
+        _missing[feature] = [path for path in NEEDS[feature] if find(path, _ABSENT) is _ABSENT]
+    return _missing[feature]
 
 
 def constant[Function: Callable[..., Any]](function: Function) -> Function:
@@ -161,8 +157,10 @@ def constant[Function: Callable[..., Any]](function: Function) -> Function:
 @constant
 def has(feature: str) -> bool:
     """Ask only when the feature is wanted: this imports what it needs, and warns once if a name is missing."""
-    if missing(feature):
-        _warn(feature)
+    if missing(feature) and feature not in _warned:
+        _warned.add(feature)
+        lacks = f"fastdrop needs {', '.join(missing(feature))}, which this version of torch or Triton lacks"
+        warnings.warn(f"{lacks}, so {feature}. A newer fastdrop may mend that.", stacklevel=2)
     return not missing(feature)
 
 
