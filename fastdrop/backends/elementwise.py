@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends import native
-from fastdrop.runtime.drop import Backend, Drop
+from fastdrop.runtime.drop import Backend, Drop, strides_in
+from fastdrop.runtime.library import sum_to_dim
 from fastdrop.runtime.operands import Elementwise
 from fastdrop.runtime.recorder import contiguous, dense, empty
 
@@ -75,12 +76,21 @@ def backward(
     return grad_x
 
 
+def can_sum(drop: Drop, shape: Sequence[int]) -> bool:
+    """The kernel that sums a bias's gradient takes whole groups of 8: of channels if they are innermost, or in one."""
+    inner = strides_in(drop.order, shape)[drop.bias_dim]
+    return (shape[drop.bias_dim] if inner == 1 else inner) % 8 == 0
+
+
 def backward_with_sum(
     drop: Drop, key: Tensor, grad: Tensor, dtype: torch.dtype, *, x: Tensor | None, bias: Tensor | None, reuses: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and the bias from one pass, in Triton whatever the backend."""
     from fastdrop.kernels import bias as kernels
 
+    if not can_sum(drop, grad.shape):  # a compiled graph also serves other sizes than it was planned for
+        grad_x = backward(drop, key, grad, dtype, x=x, bias=bias, reuses=reuses)
+        return grad_x, sum_to_dim(grad_x, drop.bias_dim)
     grad = dense(grad, drop.order)
     grad_x = empty(grad, grad.shape, dtype, drop.order, grad if reuses else None)
     grad_bias = empty(grad, (grad.shape[drop.bias_dim],), dtype)

@@ -8,10 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fastdrop.backends import native, proof, triton
+from fastdrop.backends import elementwise, native, proof, triton
 from fastdrop.backends.method import Method
 from fastdrop.runtime import private
-from fastdrop.runtime.drop import DTYPES, Backend, Drop, strides_in
+from fastdrop.runtime.drop import DTYPES, Backend, Drop
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.library import NARROW, Conv, Layer, Linear
 from fastdrop.runtime.private import example_size
@@ -181,10 +181,8 @@ def sums_bias(drop: Drop, like: Tensor, shape: Sequence[int], dtype: torch.dtype
     """Whether backward's pass over a tensor of this shape also sums the bias's gradient, and saves reading it again."""
     if not _triton_serves(like) or dtype is torch.float64:
         return False
-    inner, fewest = strides_in(drop.order, shape)[drop.bias_dim], 1 if forced() is Backend.TRITON else BIAS_FROM
-    run = shape[drop.bias_dim] if private.is_known(inner == 1) else inner
-    fits = private.is_known(run % 8 == 0)  # the kernel needs that of every size that a graph will serve
-    return fits and example_size(math.prod(shape)) >= fewest and is_proven("bias", like, dtype)
+    sizes, fewest = [example_size(size) for size in shape], 1 if forced() is Backend.TRITON else BIAS_FROM
+    return math.prod(sizes) >= fewest and elementwise.can_sum(drop, sizes) and is_proven("bias", like, dtype)
 
 
 def adds_bias(drop: Drop, layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
