@@ -46,11 +46,10 @@ def test_cuda_kernels_are_built_and_lean():
 @sampled(
     ("family", "dtype", "others"),
     [
-        ("linear", "bfloat16", "16 64 1024"),
-        ("linear", "float16", "32"),
+        ("linear", "bfloat16", "16"),
+        ("linear", "float16", "64"),
         ("lora", "bfloat16", "16"),
         ("conv", "bfloat16", "64"),
-        ("conv", "float16", "1024"),
     ],
     ["linear", "conv"],
     ["bfloat16", "float16"],
@@ -67,7 +66,7 @@ def test_16_bit_products_on_sm_90(family, dtype, others):
 
 @sampled(
     ("dtype", "options"),
-    [("float32", "--others 16"), ("tf32", "--others 1024 --families linear conv")],
+    [("float32", "--others 16 --families linear"), ("tf32", "--others 1024 --families conv")],
     ["float32", "tf32"],
     ["--others 16 1024"],
 )
@@ -80,7 +79,7 @@ def test_only_tf32_puts_fp32_on_tensor_cores(dtype, options):
 @sampled(
     ("arch", "options"),
     [
-        (86, "--others 64 1024 --activation relu"),  # the least memory, and a saved tensor beside the operand
+        (86, "--others 1024 --activation relu"),  # the least memory, and a saved tensor beside the operand
         pytest.param(80, "--others 1024 --families conv", marks=pytest.mark.torch_version),
         (100, "--others 1024 --families linear --activation relu"),
     ],
