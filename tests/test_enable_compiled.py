@@ -108,7 +108,7 @@ def test_graphs_on_disk_are_kept_apart(fresh_compiler):
         with torch.profiler.profile() as profile:
             torch.compile(lambda x: F.dropout(x) + 1)(x)
         is_hit = counters["aot_autograd"]["autograd_cache_hit"] > before
-        found.append((any(event.name == "fastdrop::forward" for event in profile.events()), is_hit))
+        found.append((any(event.name == "fastdrop::DropoutForward" for event in profile.events()), is_hit))
 
     for switch in (fastdrop.disable, fastdrop.enable) * 2:
         switch()
