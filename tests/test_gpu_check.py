@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "benchmarks/gpu_check.sh"
 STEPS = re.findall(r"^ *(?:\w+=\S+ )?(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
 STEPS = list(dict.fromkeys(STEPS))
-COSTLY = ["first-use", "compiled", "huge-tensors"]  # to rehearse, and other tests run their code
+COSTLY = ["self-check", "first-use", "compiled", "huge-tensors"]  # to rehearse, and other tests run their code
 
 
 def call(results, prefix=(), **variables):
@@ -55,7 +55,7 @@ def test_rehearsal(tmp_path, steps):
     # The null GPU has no values, so a check of them need only get as far as comparing.
     of_tests = set(re.findall(r"tests ([a-z-]+) \d", SCRIPT.read_text())) & set(steps)
     assert {name for name in steps if outcomes[name] != "passed"} <= {"self-check", *of_tests}, log
-    assert "Plans run in the C++ runtime" in log and "cuda:0 (Null GPU)" in log
+    assert "self-check" not in steps or ("Plans run in the C++ runtime" in log and "cuda:0 (Null GPU)" in log)
     assert len(re.findall(r"^\d+ (?:passed|failed)", log, re.MULTILINE)) == len(of_tests)
     assert set(re.findall(r"^E +(\w+Error)", log, re.MULTILINE)) <= {"AssertionError"}, log
     tables = {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in tmp_path.glob("*.csv")}
