@@ -32,6 +32,7 @@ BEHIND = {
     "narrow": COPIES_TWICE,
     "lora": COPIES_TWICE,
     "upward, fused": COPIES_TWICE,
+    "wide": {("sliced", "memory")} if torch.__version__ < "2.16" else set(),
     "dropout_conv": COPIES,
     "conv_dropout": {("sliced", "memory")},  # by a copy of the bias
 }
