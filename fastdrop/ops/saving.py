@@ -82,15 +82,12 @@ def bind_saving(op: Op, *inputs: Any, shares: str | None = None) -> Plan:
     `shares` names an input that several calls are likely to read, as the adapters on q, k and v do. They then save
     one copy. The op's last input, `shared`, takes that copy, and is left out here.
     """
-    if shares in op.copies and private.is_compiling():  # the compiler merges equal copies
-        node, at = (
-            bind(replace(op, copies=tuple(n for n in op.copies if n != shares)), *inputs),
-            op.inputs.index(shares),
-        )
-        return lambda key, p, *inputs: node(key, p, *inputs[:at], opaque_copy(inputs[at]), *inputs[at + 1 :])
-    if shares not in op.copies or private.is_traced():
+    if shares not in op.copies or (private.is_traced() and not private.is_compiling()):
         return bind(op, *inputs)
     index, order = op.inputs.index(shares), op.copy_order()
+    if private.is_compiling():  # the compiler merges equal copies
+        node = bind(replace(op, copies=tuple(name for name in op.copies if name != shares)), *inputs)
+        return lambda key, p, *inputs: node(key, p, *inputs[:index], opaque_copy(inputs[index]), *inputs[index + 1 :])
     copying, reusing = bind(op, *inputs, returned=f"{shares}_copy"), None
     strides = strides_in(order, inputs[index].shape)
 
