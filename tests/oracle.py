@@ -166,3 +166,7 @@ def kept_for_backward(function, ignoring=()):
         function()
     ignored = set(map(storage_address, ignoring))
     return [tensor for address, tensor in saved.items() if address not in ignored]
+
+
+def kept_bytes(function, ignoring=()):
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept_for_backward(function, ignoring))
