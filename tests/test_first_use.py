@@ -58,7 +58,7 @@ def test_inside_a_capture(checked):
 def test_under_the_compiler(checked, fresh_compiler):
     x, key = torch.randn(64, 96, device=CUDA, requires_grad=True), fastdrop.new_key(CUDA)
     out = torch.compile(normed, fullgraph=True)(x, key)
-    assert checked() == {"CUDA elementwise", "norm"}
+    assert checked() == {"CUDA elementwise", "bits"}
     expected, grad = F.layer_norm(x + 2 * x * fastdrop.keep_mask(x, 0.5, key), (96,)), torch.randn_like(out)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(torch.autograd.grad(out, x, grad), torch.autograd.grad(expected, x, grad))
