@@ -68,6 +68,6 @@ def launch(function: Any, grid: int, first: Tensor, /, *arguments: Any, **named:
     named |= OPTIONS
     with torch.cuda.device(first.device.index if first.is_cuda else -1):
         if is_recording(first):
-            record(function, grid, dict(zip(function.arg_names, (first, *arguments), strict=False)) | named)
+            record(function, grid, first, dict(zip(function.arg_names, (first, *arguments), strict=False)) | named)
         else:
             function[(grid,)](first, *arguments, **named)

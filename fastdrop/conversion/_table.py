@@ -10,6 +10,7 @@ from torch import nn
 from fastdrop.conversion import _blocks, _foreign, _lora, _rules
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
+from fastdrop.ops import lora
 from fastdrop.runtime import private
 
 
@@ -18,14 +19,17 @@ class Rule(NamedTuple):
     forward: Callable
     assumes: Callable | None = None
     steps: Callable | None = None  # gives the steps that `forward` chains, or none, for a parent's rule to take over
+    # Under torch.compile on a GPU, the elements of input from which the rule still runs. Inductor fuses a converted
+    # dropout module by itself, so a rule that only chains modules never does. One that replaces F.dropout always does.
+    compiled_from: int | None = None
 
 
 # A wide pattern is safe, because each class that matches is checked.
 RULES = [
     Rule(nn.TransformerEncoderLayer, _rules.encoder_layer),
     Rule(nn.TransformerDecoderLayer, _rules.decoder_layer),
-    Rule("peft.tuners.lora.layer.Linear", _lora.lora_linear),
-    Rule("peft.tuners.lora.bnb.Linear4bit", _lora.lora_linear_4bit),
+    Rule("peft.tuners.lora.layer.Linear", _lora.lora_linear, compiled_from=lora.COMPILED_FROM),
+    Rule("peft.tuners.lora.bnb.Linear4bit", _lora.lora_linear_4bit, compiled_from=lora.COMPILED_FROM),
     Rule("transformers.models.*Output", _rules.bert_output),
     Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp),
     Rule("transformers.models.*DenseActDense", _rules.t5_dense),
@@ -39,15 +43,17 @@ RULES = [
     Rule("transformers.models.*.Wav2Vec2FeedForward", _blocks.wav2vec2_ffn, steps=_blocks.wav2vec2_ffn_steps),
     Rule("transformers.models.*.Wav2Vec2EncoderLayer", _blocks.wav2vec2_layer),
     Rule("transformers.models.*.Wav2Vec2EncoderLayerStableLayerNorm", _blocks.wav2vec2_pre_norm_layer),
-    Rule("transformers.models.*.BartEncoderLayer", _blocks.bart_encoder_layer),
-    Rule("transformers.models.*.BartDecoderLayer", _blocks.bart_decoder_layer),
-    Rule("transformers.models.*.WhisperEncoderLayer", _blocks.whisper_encoder_layer),
-    Rule("transformers.models.*.WhisperDecoderLayer", _blocks.whisper_decoder_layer),
-    Rule("transformers.models.*.OPTDecoderLayer", _blocks.opt_layer),
+    Rule("transformers.models.*.BartEncoderLayer", _blocks.bart_encoder_layer, compiled_from=0),
+    Rule("transformers.models.*.BartDecoderLayer", _blocks.bart_decoder_layer, compiled_from=0),
+    Rule("transformers.models.*.WhisperEncoderLayer", _blocks.whisper_encoder_layer, compiled_from=0),
+    Rule("transformers.models.*.WhisperDecoderLayer", _blocks.whisper_decoder_layer, compiled_from=0),
+    Rule("transformers.models.*.OPTDecoderLayer", _blocks.opt_layer, compiled_from=0),
     Rule("diffusers.models.resnet.ResnetBlock2D", _blocks.resnet_block),
     Rule("timm.models.vision_transformer.Block", _blocks.timm_block),
     Rule("timm.layers.*.Mlp", _rules.timm_mlp, steps=_rules.timm_mlp_steps),
-    Rule("timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path, _blocks.drop_path_steps),
+    Rule(
+        "timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path, _blocks.drop_path_steps, compiled_from=0
+    ),
 ]
 
 
@@ -69,7 +75,7 @@ def add_rule(targets: type | str | Sequence[type | str], forward: Callable, *, a
             raise ValueError(f"{name} must name its positional arguments: no *args, / or *")
         if [(p.name, p.default) for p in parameters(function)] != [(p.name, p.default) for p in parameters(forward)]:
             raise ValueError("assumes must take the same arguments as forward")
-    RULES[:0] = [Rule(target, forward, assumes) for target in targets]
+    RULES[:0] = [Rule(target, forward, assumes, compiled_from=0) for target in targets]
 
 
 class Match(NamedTuple):
@@ -78,6 +84,7 @@ class Match(NamedTuple):
     forward: Callable
     proof: Proof
     steps: Callable | None
+    compiled_from: int | None
 
 
 def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
@@ -85,7 +92,7 @@ def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
     if cls in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) and not private.has(private.TRANSFORMER_LAYERS):
         return None, refusals
-    for target, forward, assumes, steps in RULES:
+    for target, forward, assumes, steps, compiled_from in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
                 proof = prove(cls, assumes or forward)
@@ -94,5 +101,5 @@ def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
             else:
                 _foreign.admit_imported()
                 set_steps(cls, cls, proof, steps)
-                return Match(forward, proof, steps), refusals
+                return Match(forward, proof, steps, compiled_from), refusals
     return None, refusals

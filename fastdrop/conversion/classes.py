@@ -11,13 +11,16 @@ from functools import reduce
 from types import MethodType
 from typing import Any, NoReturn, SupportsIndex
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointing
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
-from fastdrop.runtime.private import MODULES, REPLICATE, children
+from fastdrop.ops import fusable
+from fastdrop.runtime.forcing import forced
+from fastdrop.runtime.private import MODULES, REPLICATE, children, is_known
 from fastdrop.sequential import FORWARDS, chain, chain_in_eval, with_own_code
 
 _subclasses: dict[type, Any] = {}
@@ -53,11 +56,21 @@ def stock_of(cls: type) -> type:
     return cls.__bases__[1] if cls.__bases__[0] is _Converted else cls
 
 
+def _compiler_fuses(x: Any, compiled_from: int | None = None) -> bool:
+    """Whether Inductor would take the fused calls on this input apart. Finding them would only cost Dynamo guards."""
+    if not isinstance(x, Tensor) or x.is_nested or forced() is not None or compiled_from == 0:
+        return False
+    limit = compiled_from if x.is_cuda else fusable.CPU_KERNEL_FROM
+    return limit is None or is_known(x.numel() < limit)
+
+
 # A wrapper that was put around one of these forwards still calls it after `revert`, hence their tests for _Converted.
 def _sequential_forward(stock: Any) -> Callable:
     plain = FORWARDS[nn.Sequential]
 
     def forward(self: Any, input: Any) -> Any:
+        if is_dynamo_compiling() and _compiler_fuses(input):
+            return stock.forward(self, input)
         if isinstance(self, _Converted) and stock.forward is plain:
             steps = (getattr(self, MODULES, None) or children(self)).values()  # type: ignore[arg-type]
             return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]
@@ -69,7 +82,9 @@ def _sequential_forward(stock: Any) -> Callable:
 def _ruled_forward(stock: Any) -> Callable:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.training and isinstance(self, _Converted):
-            rule, proof, _ = self._fastdrop_match  # type: ignore[attr-defined]
+            rule, proof, _, compiled_from = self._fastdrop_match  # type: ignore[attr-defined]
+            if is_dynamo_compiling() and _compiler_fuses([*args, *kwargs.values(), None][0], compiled_from):
+                return stock.forward(self, *args, **kwargs)
             if proof.covers(args, kwargs) and proof.replaced_method(stock, self) is None:
                 result = rule(self, *args, **kwargs)
                 if result is not NotImplemented:

@@ -58,7 +58,7 @@ def never_compiled[Function: Callable[..., Any]](function: Function) -> Function
 
 def is_known(condition: bool) -> bool:
     """Whether a condition on symbolic sizes holds for all that the graph will serve."""
-    if isinstance(condition, torch.SymBool):
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):  # to Dynamo, a symbolic bool is a bool
         return has(COMPILER) and torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
     return condition
 
