@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fastdrop.backends import narrow
 from fastdrop.runtime.drop import Backend, Drop
-from fastdrop.runtime.library import Linear, rows
+from fastdrop.runtime.library import COPY_, Linear, rows
 from fastdrop.runtime.op import Operands
 from fastdrop.runtime.operands import Branch
 from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, contiguous
 
 _ADD_INTO = Function(lambda a, b, alpha, out: torch.add(a, b, alpha=alpha, out=out), "add", "out")
-_MUL, _COPY_ = Function(torch.mul, "mul", "Scalar"), Function(Tensor.copy_, "copy_")
+_MUL = Function(torch.mul, "mul", "Scalar")
 
 
 def kernels(drop: Drop, device: torch.device) -> Any:
@@ -43,7 +43,7 @@ def by_torch(branch: Branch, operands: Operands, out: Tensor) -> Tensor:
     is_exact = scale == 1 or (added is not None and math.frexp(scale)[0] == 0.5 and dtype is not torch.float16)
     term = linear(low, up) if is_exact else call(_MUL, linear(low, up), scale)
     if added is None:
-        call(_COPY_, out, term)
+        call(COPY_, out, term)
     else:
         call(_ADD_INTO, added, term, scale if is_exact else 1, out)
     return conform(call(_MUL, rows(low), scale), rows(low).shape, (0, 1), dtype)

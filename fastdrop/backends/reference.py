@@ -56,7 +56,7 @@ def activate(z: Tensor, activation: str | None) -> Tensor:
 
 def activate_backward(grad: Tensor, z: Tensor, activation: str) -> Tensor:
     if activation == "relu":
-        return torch.where(z <= 0, 0, grad)
+        return torch.ops.aten.threshold_backward.default(grad, z, 0)
     if activation == "silu":  # aten.silu_backward has no derivative of its own
         gate = z.sigmoid()
         return grad * gate * (1 + z * (1 - gate))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastdrop.backends import elementwise, reference, rule
 from fastdrop.ops import checks, fusable
+from fastdrop.ops.casting import cast
 from fastdrop.ops.saving import stock_saves_input
 from fastdrop.runtime import door, private, traced
 from fastdrop.runtime.drop import DTYPES, Backend, Dims, Drop, memory_order, strides_in
@@ -80,10 +81,10 @@ def same_mask(drop: Drop, key: Tensor, x: Tensor) -> Tensor:
 
 def gradient_through(drop: Drop, key: Tensor, grad: Tensor, x: Operand, dtype: torch.dtype) -> Tensor:
     """The gradient of dropout(activation(x)), differentiably. Only an activation needs to see x."""
-    grad = grad.to(torch.promote_types(grad.dtype, dtype))
+    grad = grad if grad.dtype is dtype else grad.to(torch.promote_types(grad.dtype, dtype))
     if drop.activation is not None and x is not None:
-        grad = reference.activate_backward(grad, x.to(grad.dtype), drop.activation)
-    return same_mask(drop, key, grad).to(dtype)
+        grad = reference.activate_backward(grad, cast(x, grad.dtype), drop.activation)
+    return cast(same_mask(drop, key, grad), dtype)
 
 
 def without_dropout(x: Tensor, activation: str | None, residual: Operand = None) -> Tensor:

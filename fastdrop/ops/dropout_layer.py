@@ -164,6 +164,8 @@ def plan(key: Operand, x: Tensor, weight: Tensor, bias: Operand, layer: Layer, d
     ):
         return _beside_torch(x, layer, drop, casts)
 
+    if x.is_cuda and fusable.pays(x, drop.shared_dims):  # before the rule, which may wait for a kernel's check
+        return _beside_torch(x, layer, drop, casts)
     method, saves_input = rule.before(drop, layer, x, weight, dtype), saving.stock_saves_input(drop, x)
     can_save_dropped = not saves_input and (drop.activation is None or x.dtype is dtype or "x" not in needs)
     adds_bias = method is Method.LIBRARY and bias is not None and rule.adds_bias_alone(layer, x, weight)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import Dims, Drop, strides_in
+from fastdrop.runtime.library import COPY_
 from fastdrop.runtime.node import bind
 from fastdrop.runtime.op import Op, Operand
 from fastdrop.runtime.plans import Plan
@@ -20,7 +21,7 @@ from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, dense, empty
 from fastdrop.runtime.traced import opaque_copy
 
-_COPY_, _DETACH = Function(Tensor.copy_, "copy_"), Function(torch.detach, "detach")
+_DETACH = Function(torch.detach, "detach")
 _copies: WeakValueDictionary[tuple, torch.UntypedStorage] = WeakValueDictionary()  # those that some node still saves
 
 
@@ -38,7 +39,7 @@ class Reading(NamedTuple):
     def write(self) -> None:
         """Copies in a pass of its own, for a kernel that has no such output."""
         if self.unwritten is not None:
-            call(_COPY_, self.unwritten, self.source)
+            call(COPY_, self.unwritten, self.source)
 
 
 def read(x: Tensor, order: Dims, copies: bool, shared: Operand = None) -> Reading:

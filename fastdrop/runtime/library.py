@@ -17,6 +17,7 @@ NARROW = 64  # the most features on the other side of a Linear for which one til
 
 _LINEAR, _MM, _SUM = Function(F.linear, "linear"), Function(torch.mm, "mm"), Function(torch.sum, "sum", "dim_IntList")
 _MATMUL, _CLONE = Function(torch.matmul, "matmul"), Function(torch.clone, "clone")
+COPY_ = Function(Tensor.copy_, "copy_")
 _CONVOLUTIONS = Function(F.conv1d, "conv1d"), Function(F.conv2d, "conv2d"), Function(F.conv3d, "conv3d")
 _CONVOLUTION_BACKWARD = Function(torch.ops.aten.convolution_backward.default, "convolution_backward")
 

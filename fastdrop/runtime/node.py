@@ -67,6 +67,8 @@ class Node:
 
     def narrowed(self, wanted: int) -> Op:
         """The op for a backward that asks for only some gradients, as autograd.grad may."""
+        if wanted == self.needs:
+            return self.op
         needs = tuple(name for i, name in enumerate(self.op.inputs) if name in self.op.needs and wanted >> i & 1)
         return replace(self.op, needs=needs)
 
