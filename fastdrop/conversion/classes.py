@@ -18,7 +18,6 @@ from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointi
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
 from fastdrop.dropouts import converted_forward
-from fastdrop.ops import fusable
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.private import MODULES, REPLICATE, children, is_known
 from fastdrop.sequential import FORWARDS, chain, chain_in_eval, with_own_code
@@ -56,12 +55,11 @@ def stock_of(cls: type) -> type:
     return cls.__bases__[1] if cls.__bases__[0] is _Converted else cls
 
 
-def _compiler_fuses(x: Any, compiled_from: int | None = None) -> bool:
+def _compiler_fuses(x: Any, compiled_from: int | None) -> bool:
     """Whether Inductor would take the fused calls on this input apart. Finding them would only cost Dynamo guards."""
-    if not isinstance(x, Tensor) or x.is_nested or forced() is not None or compiled_from == 0:
+    if not isinstance(x, Tensor) or not x.is_cuda or x.is_nested or forced() is not None:
         return False
-    limit = compiled_from if x.is_cuda else fusable.CPU_KERNEL_FROM
-    return limit is None or is_known(x.numel() < limit)
+    return compiled_from is None or is_known(x.numel() < compiled_from)
 
 
 # A wrapper that was put around one of these forwards still calls it after `revert`, hence their tests for _Converted.
@@ -69,8 +67,6 @@ def _sequential_forward(stock: Any) -> Callable:
     plain = FORWARDS[nn.Sequential]
 
     def forward(self: Any, input: Any) -> Any:
-        if is_dynamo_compiling() and _compiler_fuses(input):
-            return stock.forward(self, input)
         if isinstance(self, _Converted) and stock.forward is plain:
             steps = (getattr(self, MODULES, None) or children(self)).values()  # type: ignore[arg-type]
             return chain(input, *steps) if self.training else chain_in_eval(input, steps)  # type: ignore[attr-defined]

@@ -16,7 +16,6 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils.checkpoint import checkpoint
 
 import fastdrop
-from fastdrop.conversion import classes
 
 RULED = ["sequential", "encoder", "decoder_pre_norm", "bert", "gpt2", "t5", "llama_lora", "timm_vit"]
 RULED += ["distilbert", "bart", "resnet_block"]
@@ -82,23 +81,9 @@ MARKS = {"sequential": pytest.mark.torch_version, "encoder": pytest.mark.torch_v
 
 @pytest.mark.filterwarnings("error:Dynamo")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in RULED])
-def test_compiles_to_one_graph(name, device, monkeypatch):
-    monkeypatch.setattr(classes, "_compiler_fuses", lambda *_: False)  # as for a large input on a CPU
+def test_compiles_to_one_graph(name, device):
     case = converted(name, device)
     torch.testing.assert_close(compiled_step(case, "aot_eager"), step(case), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.torch_version
-@pytest.mark.parametrize(("name", "fused"), [("sequential", False), ("encoder", False), ("bart", True)])
-def test_a_compiler_gets_lone_dropouts_with_the_same_masks_unless_the_rule_supplies_them(name, fused, device):
-    case, ops = converted(name, device), set()
-
-    def record(graph, inputs):
-        ops.update(str(node.target) for node in graph.graph.nodes if "fastdrop" in str(node.target))
-        return graph
-
-    torch.testing.assert_close(compiled_step(case, record), step(case), rtol=1e-4, atol=1e-4)
-    assert ops and (ops != {"fastdrop.dropout.default"}) == fused
 
 
 @pytest.mark.slow
@@ -243,7 +228,6 @@ def test_no_library_is_imported():
 import sys, torch
 loaded = set(sys.modules)
 import fastdrop
-from fastdrop.conversion import classes
 fastdrop.explain(fastdrop.convert(torch.nn.TransformerEncoderLayer(4, 2, 4)))
 print({"transformers", "peft", "timm", "torchvision", "accelerate", "triton"} & (set(sys.modules) - loaded))
 """

@@ -4,6 +4,7 @@ import importlib
 import re
 
 import dropout_programs as programs
+import model_zoo
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,3 +85,17 @@ def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
     masks = sum(launch.startswith("bits_kernel") for launch in launches["enable"])
     stock = len(launches["stock"])
     assert 0 < masks <= 2 * compiled.LAYERS and len(launches["enable"]) <= max(stock + masks, 1.1 * stock)
+
+
+@pytest.mark.parametrize(("name", "is_ruled"), [("encoder", False), ("llama_lora", False), ("bart", True)])
+def test_a_compiled_class_leaves_fusing_to_inductor_unless_its_rule_supplies_the_dropout(name, is_ruled):
+    case, ops = model_zoo.build(name, "cuda"), set()
+
+    def record(graph, inputs):
+        ops.update(str(node.target) for node in graph.graph.nodes if "fastdrop" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    fastdrop.convert(case.model)
+    torch.compile(case, backend=record, fullgraph=True)()
+    assert ops and (ops != {"fastdrop.dropout.default"}) == is_ruled
