@@ -97,11 +97,30 @@ def dtensors(rank, mesh):
             torch.testing.assert_close(*results)
 
 
+def gathered_input(rank, mesh):
+    """A contrastive loss sends an activation off while a head's backward still needs it."""
+    head, found = fastdrop.convert(nn.Sequential(nn.Dropout(), nn.Linear(2048, 10))), []
+    x = torch.full((16, 2048), rank + 1.0, requires_grad=True)
+    for gathers in (False, True):
+        torch.manual_seed(1)
+        h = x * 1
+        out = head(h)
+        if gathers:
+            bank = [torch.empty_like(h) for _ in range(2)]
+            work = dist.all_gather(bank, h.detach(), async_op=True)
+            values = h.detach().numpy()
+            work.wait()
+            assert [part.unique().item() for part in bank] == [1, 2]
+            values.fill(0)
+        found.append(torch.autograd.grad(out.sum(), head[1].weight))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (data_parallel, tensor_parallel, dtensors):
+    for check in (data_parallel, tensor_parallel, dtensors, gathered_input):
         check(rank, mesh)
     store.with_name(f"passed{rank}").touch()
     dist.destroy_process_group()
