@@ -192,6 +192,13 @@ def disabled_afterwards():
 
 
 @pytest.fixture
+def on_this_thread():
+    """Autograd's own thread frees the last step's tensors during the next, and no profiler here would see it."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks import traffic
 from benchmarks.contenders import set_up, training_step
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_this_thread")]
 
 
 def launches(step):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fastdrop
 from benchmarks import compiled
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler", "disabled_afterwards")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler", "disabled_afterwards", "on_this_thread")]
 
 
 def _code(program, dynamic=False):
@@ -95,7 +95,6 @@ def test_a_compiled_class_leaves_fusing_to_inductor_unless_its_rule_supplies_the
         ops.update(str(node.target) for node in graph.graph.nodes if "fastdrop" in str(node.target))
         return graph
 
-    torch.compiler.reset()
     fastdrop.convert(case.model)
     torch.compile(case, backend=record, fullgraph=True)()
     assert ops and (ops != {"fastdrop.dropout.default"}) == is_ruled

@@ -20,7 +20,11 @@ from fastdrop.backends.rule import converts
 from fastdrop.runtime.drop import DTYPES
 from fastdrop.runtime.extension import C
 
-pytestmark = [pytest.mark.torch_version, pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build")]
+pytestmark = [
+    pytest.mark.usefixtures("on_this_thread"),
+    pytest.mark.torch_version,
+    pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build"),
+]
 slow = pytest.mark.slow
 
 
@@ -68,13 +72,6 @@ def peak_bytes(step):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step()
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-
-@pytest.fixture(autouse=True)
-def _on_this_thread():
-    """Autograd's own thread frees the last step's tensors during the next, and no profiler here would see it."""
-    with torch.autograd.set_multithreading_enabled(False):
-        yield
 
 
 @cases

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastdrop
 from benchmarks.host import peak_bytes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_this_thread")]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def llama_peak(adapter, p):
     def step():
         torch.autograd.grad(model(tokens, labels=tokens).loss, trained)
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.autograd.set_multithreading_enabled(False):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         step()
         gc.collect()  # garbage freed during the step would lower its peak
         return peak_bytes(step)
