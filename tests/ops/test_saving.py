@@ -296,11 +296,11 @@ def test_adapters_share_one_copy_and_free_it(device, name):
     kept = kept_for_backward(lambda: [ADAPTERS[name](h, down) for _ in range(3)], [down])
     assert [torch.equal(tensor, h) for tensor in kept if tensor.shape == h.shape] == [True]
     assert storage_address(h) not in map(storage_address, kept)
-    outs = [ADAPTERS[name](x * 1, down)]
-    del kept
-    before = len(saving._copies)
-    outs[0].sum().backward()
-    assert len(saving._copies) == before - 1
+    h = x * 3  # other values than in any copy that an earlier test's hook still holds
+    out, identity = ADAPTERS[name](h, down), saving._identity(h, (0, 1))
+    assert identity in saving._copies
+    out.sum().backward()
+    assert identity not in saving._copies
 
 
 CHANGES = {
