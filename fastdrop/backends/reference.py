@@ -55,8 +55,8 @@ def activate(z: Tensor, activation: str | None) -> Tensor:
 
 
 def activate_backward(grad: Tensor, z: Tensor, activation: str) -> Tensor:
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward.default(grad, z, 0)
+    if activation == "relu":  # detached, or double backward would send zeros through every earlier layer
+        return torch.ops.aten.threshold_backward.default(grad, z.detach(), 0)
     if activation == "silu":  # aten.silu_backward has no derivative of its own
         gate = z.sigmoid()
         return grad * gate * (1 + z * (1 - gate))
