@@ -15,6 +15,7 @@ from oracle import call, stock
 from workloads import CASES, LAYOUTS, inputs
 
 import fastdrop
+from benchmarks.host import peak_bytes
 from fastdrop.backends import native
 from fastdrop.backends.rule import converts
 from fastdrop.runtime.drop import DTYPES
@@ -65,13 +66,6 @@ def theirs(case, tensors):
     options = dict(case.options)
     drop = F.dropout2d if options.pop("shared_dims", None) else F.dropout
     return warm_step(lambda tensors: stock(case.op, lambda x: drop(x, 0.1), **tensors, **options), tensors)
-
-
-def peak_bytes(step):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @cases
