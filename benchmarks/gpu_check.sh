@@ -79,6 +79,7 @@ fi
 
 # 1. The values that users get.
 defaults=(tests/runtime/test_{default_paths,streams,other_streams}.py tests/gpu_kernels/test_race.py tests/test_enable_inductor.py)
+defaults+=(tests/gpu_kernels/test_attention_{kernels,in_training}.py tests/conversion/test_convert_attention.py)
 first_use=tests/test_first_use.py
 step self-check 180 "$python" -m fastdrop
 if [ -z "$rehearse" ]; then
@@ -90,7 +91,8 @@ else
   tests first-use 180 "$first_use" -k 'tf32 and bias'
 fi
 # 2. Whole models.
-timing whole-models 300 whole 'BERT 128'
+timing whole-models 300 whole '^BERT 128'
+timing attention 240 gpu_attention '^causal 32x12x512x64'
 timing lora 150 lora 'branch bf16' ${rehearse:+--ranks 8}
 timing compiled 240 compiled SwiGLU
 timing host-layers 120 host 'norm first' --rounds 15 --only '^(?!.*compiled).*(layer|BERT|Llama)'

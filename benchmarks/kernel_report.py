@@ -18,7 +18,9 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
 from fastdrop.backends import native
-from fastdrop.kernels import bias, conv, elementwise, launch, linear, lora, norm, tuning
+from fastdrop.backends.reference import Softmax
+from fastdrop.backends.rule import WIDEST_HEAD
+from fastdrop.kernels import attention, bias, conv, elementwise, launch, linear, lora, norm, tuning
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 from fastdrop.runtime.library import NARROW, Conv, Linear
@@ -29,7 +31,7 @@ Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TMEM_COLUMNS = 512  # sm_100's tensor memory, which holds the accumulators
-FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "lora")
+FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "lora", "attention")
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -76,6 +78,23 @@ def _lora_calls(dtype: torch.dtype, adapter: torch.dtype, rank: int) -> Calls:
     return {f"lora {name} {str(adapter).removeprefix('torch.')} r={rank}": call for name, call in calls.items()}
 
 
+def _attention_calls(dtype: torch.dtype, width: int) -> Calls:
+    x, moments = torch.empty(2, 4, 512, width, dtype=dtype), torch.empty(2, 4, 512, 2)
+    flags, bits = torch.empty(2, 1, 8, 16, dtype=torch.int8), torch.empty(2, 1, 512, 16, dtype=torch.int32)
+    plain, term = attention.Problem(x, x, x, None, None, x, moments, None, None), x.new_empty(2, 4, 512, 512)
+    cases = {
+        "padded": (False, plain._replace(flags=flags, bits=bits), None),
+        "causal": (True, plain, None),
+        "learned mask": (False, plain._replace(flags=flags, attn_mask=term), term),
+    }
+    calls: Calls = {}
+    for name, (is_causal, problem, scores) in cases.items():
+        head, grads = (Drop(0.1), KEY, Softmax(is_causal, None), problem), {"query": x, "keys": x, "value": x}
+        calls[f"attention {name} w={width}"] = partial(attention.forward, *head)
+        calls[f"attention {name}, backward w={width}"] = partial(attention.backward, *head, x, **grads, scores=scores)
+    return calls
+
+
 def family_calls(family: str, dtype: torch.dtype, others: list[int], activation: str | None) -> Calls:
     x, moments = torch.empty(1024, 1024, dtype=dtype), torch.empty(1024, 2)
     drop = Drop(0.1, activation, (), (0, 1), Backend.TRITON)
@@ -92,6 +111,9 @@ def family_calls(family: str, dtype: torch.dtype, others: list[int], activation:
             "norm": lambda: norm.add_norm(drop, KEY, (x, x, x[0], x[0]), 1e-5, (x, x, moments)),
             "norm backward": lambda: norm.add_norm_backward(drop, KEY, (x, x, moments, x[0]), (x, x, x[0], x[0])),
         }
+    if family == "attention":  # `others` are the heads' widths
+        widths = [n for n in others if n <= WIDEST_HEAD and dtype.itemsize == 2 and activation is None]
+        return {name: call for width in widths for name, call in _attention_calls(dtype, width).items()}
     if family == "lora":  # which takes no activation, no rank above 256 and nothing but a 16-bit input
         cases = [(dtype, adapter, n) for adapter in (dtype, torch.float32) for n in others if n <= 256]
         is_served = dtype.itemsize == 2 and activation is None
@@ -149,7 +171,7 @@ def _read(cubin: bytes, arch: int) -> sass.Code:
 
 def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
     """A row for each tile that a launcher may pick. Instructions are the main loop's, where that holds the mask."""
-    looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
+    looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward", "attention"
     for label, call in calls.items():
         for compiled, named in compile_tiles(arch, tf32, call):
             code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")

@@ -23,6 +23,11 @@ def _tokens(*shape: int, name: str = "input_ids") -> Callable[[str, torch.dtype]
     return lambda device, dtype: {name: torch.randint(VOCABULARY, shape, device=device)}
 
 
+def spread_lengths(batch: int, tokens: int, device: str) -> Tensor:
+    """Which tokens of a padded batch are real. The lengths run evenly from a quarter of `tokens` to all."""
+    return (torch.arange(tokens) < torch.linspace(tokens, tokens // 4, batch)[:, None]).to(device)
+
+
 def _hidden_state_loss(model: nn.Module, inputs: Inputs) -> Tensor:
     return model(**inputs).last_hidden_state.mean()
 
@@ -200,12 +205,37 @@ def _gpt_bigcode(tokens: int, batch: int, layers: int) -> Workload:
     return _text("GPTBigCode", tokens, batch, n_layer=layers)
 
 
+def _padded(build: Callable[[int, int, int], Workload]) -> Callable[[int, int, int], Workload]:
+    """On a batch whose lengths run from a quarter of the longest to all of it."""
+
+    def padded(tokens: int, batch: int, layers: int) -> Workload:
+        stock = build(tokens, batch, layers)
+
+        def inputs(device: str, dtype: torch.dtype) -> Inputs:
+            return stock.inputs(device, dtype) | {"attention_mask": spread_lengths(batch, tokens, device).long()}
+
+        return stock._replace(inputs=inputs)
+
+    return padded
+
+
+def _mpnet(tokens: int, batch: int, layers: int) -> Workload:
+    return _text("MPNet", tokens, batch, num_hidden_layers=layers, max_position_embeddings=tokens + 2)
+
+
+def _deberta(tokens: int, batch: int, layers: int) -> Workload:
+    """DeBERTa-v3's base size."""
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072, "num_hidden_layers": layers}
+    positions = {"position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
+    return _text("DebertaV2", tokens, batch, **sizes, **positions, relative_attention=True, share_att_key=True)
+
+
 class Family(NamedTuple):
     build: Callable[[int, int, int], Workload]
     longest: int = 1024  # tokens
 
 
-# Nothing was tuned on the last three.
+# Nothing was tuned on Marian, ELECTRA and GPTBigCode.
 FAMILIES = {
     "BERT": Family(_whole_bert, 512),
     "GPT-2": Family(_gpt2),
@@ -218,6 +248,11 @@ FAMILIES = {
     "Marian": Family(_marian),
     "ELECTRA": Family(_electra, 512),
     "GPTBigCode": Family(_gpt_bigcode),
+    "padded BERT": Family(_padded(_whole_bert), 512),
+    "padded GPT-2": Family(_padded(_gpt2)),
+    "padded T5": Family(_padded(_t5)),
+    "padded MPNet": Family(_padded(_mpnet), 512),
+    "padded DeBERTa": Family(_padded(_deberta), 512),
 }
 
 

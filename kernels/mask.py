@@ -11,6 +11,7 @@ BLOCKS = tl.constexpr(0)  # each eight neighbours are one Philox block, so no ou
 REPEATED = tl.constexpr(1)  # each eight neighbours share one decision
 SCATTERED = tl.constexpr(2)  # anything: one Philox call for each element
 
+_LOW, _HIGH = tl.constexpr(0x0001), tl.constexpr(0x0100)  # the factors with which dp2a picks a word's lane
 _HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
@@ -62,22 +63,24 @@ def _draw(mask: tl.tuple, blocks: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _word_of(lane: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor) -> tl.tensor:
+    return tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
+
+
+@triton.jit
 def keep_at(mask: tl.tuple, positions: tl.tensor) -> tl.tensor:
     """The decisions at any positions."""
     w0, w1, w2, w3, threshold = _draw(mask, positions >> 3)
     lane = positions.to(tl.uint32) & 7
-    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return (word >> (lane % 2 * 16)) & 0xFFFF >= threshold
+    return (_word_of(lane, w0, w1, w2, w3) >> (lane % 2 * 16)) & 0xFFFF >= threshold
 
 
 @triton.jit
-def _drop_pairs(tile: tl.tensor, words: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def _drop_pairs(tile: tl.tensor, words: tl.tensor, picks: tl.tensor, minus: tl.tensor) -> tl.tensor:
     """Masks 16-bit values two at a time. The integer pipe is what limits these kernels, and this uses it twice a pair.
 
     dp2a picks a lane and subtracts the threshold. A lane below it borrows, which sets the difference's upper half.
     """
-    picks = tl.join(tl.full(words.shape, 0x0001, tl.uint32), tl.full(words.shape, 0x0100, tl.uint32))
-    minus = tl.broadcast_to((-threshold.to(tl.int32))[:, :, None, None, None], picks.shape)
     return tl.inline_asm_elementwise(
         """{
         .reg .b32 first, second;
@@ -87,16 +90,27 @@ def _drop_pairs(tile: tl.tensor, words: tl.tensor, threshold: tl.tensor) -> tl.t
         lop3.b32 $0, $1, first, 0, 0x30;
         }""",
         "=r,r,r,r,r,r,r,r",
-        [
-            tile,
-            tl.reshape(tl.join(words, words), tile.shape),
-            tl.reshape(picks, tile.shape),
-            tl.reshape(minus, tile.shape),
-        ],
+        [tile, words, picks, minus],
         tile.dtype,
         is_pure=True,
         pack=2,
     )
+
+
+@triton.jit
+def drop_held_blocks(tile: tl.tensor, mask: tl.tuple, blocks: tl.tensor) -> tl.tensor:
+    """For a tile of which each thread holds whole blocks: element [i, j] is in blocks[i, j // 8].
+
+    The lanes are then constants, and each thread draws its own blocks. After a tl.join, the draws would change threads.
+    """
+    w0, w1, w2, w3, threshold = _draw(mask, blocks[:, :, None])
+    eights, lane = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 8)), tl.arange(0, 8)[None, None, :]
+    words = _word_of(lane, w0, w1, w2, w3)
+    if tile.dtype.primitive_bitwidth == 16 and _HAS_ASSEMBLY:
+        eights = _drop_pairs(eights, words, tl.where(lane % 2 == 0, _LOW, _HIGH), -threshold.to(tl.int32))
+    else:
+        eights = tl.where(tl.where(lane % 2 == 0, words & 0xFFFF, words >> 16) >= threshold, eights, 0)
+    return tl.reshape(eights, tile.shape)
 
 
 @triton.jit
@@ -121,7 +135,10 @@ def drop_tile(tile: tl.tensor, mask: tl.tuple, rows: tl.tensor, step: tl.tensor,
         w0, w1, w2, w3, threshold = _draw(mask, blocks)
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))  # the last join is the fastest axis
         if tile.dtype.primitive_bitwidth == 16 and _HAS_ASSEMBLY:
-            tile = _drop_pairs(tile, words, threshold)
+            picks = tl.join(tl.full(words.shape, _LOW, tl.uint32), tl.full(words.shape, _HIGH, tl.uint32))
+            minus = tl.broadcast_to((-threshold.to(tl.int32))[:, :, None, None, None], picks.shape)
+            words, picks = tl.reshape(tl.join(words, words), tile.shape), tl.reshape(picks, tile.shape)
+            tile = _drop_pairs(tile, words, picks, tl.reshape(minus, tile.shape))
         else:
             keep = tl.join(words & 0xFFFF, words >> 16) >= threshold[:, :, None, None, None]
             tile = tl.where(tl.reshape(keep, tile.shape), tile, 0)

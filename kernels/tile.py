@@ -121,7 +121,7 @@ def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _wait_for(product: tl.tensor) -> tl.tensor:
+def wait_for(product: tl.tensor) -> tl.tensor:
     """Reads a product, so that on sm_90 it is complete before the loop goes on. ptxas drops the move itself.
 
     There a computed left operand stays in registers while the tensor cores read it. If the product runs on into the
@@ -150,11 +150,11 @@ def dot(
     elif a.dtype != tl.float32:
         acc = tl.dot(a, b, acc)
         if not A_IS_LOADED:
-            acc = _wait_for(acc)
+            acc = wait_for(acc)
     elif tl.float16 == RESULT:  # one TF32 rounding is as large as the result's own
-        acc = _wait_for(tl.dot(a, b, acc, input_precision="tf32x3"))
+        acc = wait_for(tl.dot(a, b, acc, input_precision="tf32x3"))
     elif acc.dtype == tl.float32:  # bfloat16 hides it
-        acc = _wait_for(tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32"))
+        acc = wait_for(tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32"))
     elif TF32:  # tensor cores cut the low bits off, which would bias every sum towards zero
         acc += tl.dot(_round_to_tf32(a), _round_to_tf32(b), input_precision="tf32").to(tl.float64)
     else:

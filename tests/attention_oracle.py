@@ -62,7 +62,7 @@ def stock(query, keys, value, attn_mask=None, dropout_p=0.3, is_causal=False, sc
 
 
 def ours(dropout_p=0.3, key=KEY, **arguments):
-    return attend(**arguments, dropout_p=dropout_p, key=key)
+    return attend(**arguments, dropout_p=dropout_p, key=key.to(arguments["query"].device))
 
 
 def check(tensors, grad=None, wrap=lambda f: f, threads=1, **options):

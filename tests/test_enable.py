@@ -222,7 +222,7 @@ def test_attentions_output_stays_contiguous(device, shape):
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=GPU) for dtype in (torch.float16, torch.float64)])
-def test_gpu_attention_is_torchs(dtype):
+def test_flash_attention_and_float64_stay_torchs(dtype):
     x = torch.randn(2, 3, 9, 8, device="cuda", dtype=dtype)
     assert_left_to_torch(lambda: attend(x))
 

@@ -44,22 +44,23 @@ class Backward {
 
   void run(const Block& block, bool new_keys) {
     pack(block, new_keys);
-    find_statistics(block);
+    const VisibleKeys<T, A> visible(schedule_, block);
+    find_statistics(block, visible);
     const Matrix<A> grad_key = grad_key_.open(block), grad_value = grad_value_.open(block);
     const Matrix<A> grad_mask = grad_mask_.open(block);
     const Matrix<A> weights_down{grads_.data, 1, grads_.row * kPack};
     const Matrix<A> grads_down = kPack > 1 ? weights_down.from(grads_.row) : scores_.values.transposed();
     const int64_t rows = block.rows, width = job_.width;
 
-    schedule_.each_tile(block, [&](Tile tile) {
+    visible.each_tile([&](Tile tile) {
       const int64_t first = tile.first, keys = tile.keys;
-      differentiate_tile(block, tile, grad_mask.data ? grad_mask.from(0, first) : grad_mask);
+      differentiate_tile(block, tile, visible.fit_one_tile(), grad_mask.data ? grad_mask.from(0, first) : grad_mask);
       if (job_.grad_value.data) {
         matmul<Format>(grad_value.from(first), weights_down, grad_out_, keys, job_.value_width, rows, true);
       }
       if (job_.grad_key.data) matmul<Format>(grad_key.from(first), grads_down, queries_, keys, width, rows, true);
       if (job_.grad_query.data) {
-        matmul<Format>(grad_query_, scores_.values, keys_.from(first / kPack, 0), rows, width, keys, first > 0);
+        matmul<Format>(grad_query_, scores_.values, keys_.from(first / kPack, 0), rows, width, keys, !tile.is_first);
       }
     });
 
@@ -105,10 +106,10 @@ class Backward {
     matmul<Format>(grads_, grad_out_rows_, values_.from(tile.first), block.rows, tile.keys, depth, false);
   }
 
-  void differentiate_tile(const Block& block, Tile tile, Matrix<A> grad_mask) {
+  void differentiate_tile(const Block& block, Tile tile, bool has_whole_rows, Matrix<A> grad_mask) {
     start_tile(block, tile);
     scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
-      if (schedule_.has_one_tile(block)) {
+      if (has_whole_rows) {
         // With whole rows at hand, the statistics need not inherit the rounding of logsumexp.
         statistics_.take(first, recover<true>(tile, first, rows));
       } else {
@@ -126,20 +127,20 @@ class Backward {
     return recover(scores_.values, grads_, statistics_, mask_, first, rows, tile.keys);
   }
 
-  void find_statistics(const Block& block) {
+  void find_statistics(const Block& block, const VisibleKeys<T, A>& visible) {
     const Matrix<const A> logsumexp = block.rows_of<const A>(job_.logsumexp);
     for (int64_t i = 0; i < block.rows; ++i) {
       statistics_.logsumexp[i] = *logsumexp.at(i);
       statistics_.normaliser[i] = 1;
     }
-    if (!schedule_.has_one_tile(block)) sum_rows(block);
+    if (!visible.fit_one_tile()) sum_rows(block, visible);
   }
 
   // This costs a pass of its own over the tiles. The output would give each row's mean for less, but only as exactly as
   // it is stored, and the caller could then not change it.
-  FD_NOINLINE void sum_rows(const Block& block) {
+  FD_NOINLINE void sum_rows(const Block& block, const VisibleKeys<T, A>& visible) {
     WeightSums<A> sums[divide_up(kBlockRows, kLanes<A>)] = {};
-    schedule_.each_tile(block, [&](Tile tile) {
+    visible.each_tile([&](Tile tile) {
       start_tile(block, tile);
       scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto&) {
         WeightSums<A>& strip = sums[first / kLanes<A>];

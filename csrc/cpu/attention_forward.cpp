@@ -43,13 +43,13 @@ class Forward {
   void run(const Block& block, bool new_keys) {
     scores_.pack(block, new_keys);
     if (new_keys) pack_panels<Format>(values_, block.keys_of<const T>(job_.value), schedule_.keys, job_.value_width);
-    schedule_.each_tile(block, [&](Tile tile) {
+    VisibleKeys<T, A>(schedule_, block).each_tile([&](Tile tile) {
       mask_.draw(block, tile);
       scores_.each_strip(block, tile, [&](int64_t first, int64_t rows, const auto& peaks) {
         update(tile, first, rows, fold(peaks, larger));
       });
       matmul<Format>(out_, scores_.values, values_.from(tile.first / Format::kPack, 0), block.rows, job_.value_width,
-                     tile.keys, tile.first > 0);
+                     tile.keys, !tile.is_first);
     });
     finish(block);
   }
@@ -57,10 +57,10 @@ class Forward {
  private:
   // Takes a strip into the running softmax. What earlier tiles added fades as the maximum rises.
   FD_INLINE void update(Tile tile, int64_t first, int64_t rows, Vector<A> peak) {
-    if (tile.first) peak = larger(peak, load(peaks_ + first));
+    if (!tile.is_first) peak = larger(peak, load(peaks_ + first));
     const Vector<A> shift = peak == -kInfinity<A> ? Vector<A>{} : peak;
     Vector<A> total = weigh<Format>(scores_.values, mask_, first, rows, tile.keys, shift);
-    if (tile.first) {
+    if (!tile.is_first) {
       const Vector<A> fade = shifted_exp<Widened<A>>(load(peaks_ + first), shift);
       total += fade * load(totals_ + first);
       const Matrix<A> out = out_.from(first);

@@ -29,7 +29,7 @@ inline bool drops(const at::Tensor&, double p, bool train) { return train && p >
 
 inline bool drops(const at::Tensor& query, const at::Tensor&, const at::Tensor&, const std::optional<at::Tensor>&, double p,
                   bool, std::optional<double>, bool) {
-  return drops(query, p, true) && query.is_cpu();
+  return drops(query, p, true);
 }
 
 // Undefined if the function returns None.

@@ -103,7 +103,7 @@ def with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(heads // tensor.shape[-3], -3)
 
 
-def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     device = "cpu" if tensor.is_cpu else tensor.device.type
     is_on = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_on else nullcontext()
@@ -114,7 +114,7 @@ def _widened(query: Tensor, keys: Tensor, value: Tensor) -> list[Tensor]:
     return [with_heads(tensor.to(accumulator(query.dtype)), heads) for tensor in (query, keys, value)]
 
 
-def _weights(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
+def attention_weights(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
     scores = query @ keys.mT * softmax.factor(query.shape[-1])
     if softmax.is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
@@ -135,20 +135,26 @@ def _keep_weights(p: float, key: Tensor, shape: Sequence[int]) -> Tensor:
 
 def attention(drop: Drop, key: Tensor, softmax: Softmax, inputs: Sequence[Any]) -> Tensor:
     """The inputs are the query, the keys, the value and attn_mask."""
-    with _without_autocast(inputs[0]):
+    with without_autocast(inputs[0]):
         query, keys, value = _widened(*inputs[:3])
-        weights = _weights(softmax, query, keys, inputs[3])
+        weights = attention_weights(softmax, query, keys, inputs[3])
         dropped = torch.where(_keep_weights(drop.p, key, weights.shape), weights, 0)
         return (dropped @ value * scale(drop.p)).to(inputs[0].dtype)
 
 
-def attention_backward(
-    drop: Drop, key: Tensor, softmax: Softmax, grad: Tensor, inputs: Sequence[Any]
-) -> list[Tensor | None]:
-    """Each input's gradient, for inputs of four dimensions that have one batch size."""
-    with _without_autocast(grad):
+def added(attn_mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    """One attn_mask that does the work of both."""
+    if attn_mask is None or bias is None:
+        return bias if attn_mask is None else attn_mask
+    return torch.where(attn_mask, bias, -torch.inf) if attn_mask.dtype is torch.bool else bias + attn_mask
+
+
+def attention_backward(drop: Drop, key: Tensor, softmax: Softmax, grad: Tensor, named: dict[str, Any]) -> dict[str, Tensor]:
+    """The gradients of query, keys, value, attn_mask and bias, which have four dimensions and one batch size."""
+    inputs = named["query"], named["keys"], named["value"], added(named["attn_mask"], named["bias"])
+    with without_autocast(grad):
         query, keys, value = _widened(*inputs[:3])
-        weights, grad = _weights(softmax, query, keys, inputs[3]), grad.to(query.dtype) * scale(drop.p)
+        weights, grad = attention_weights(softmax, query, keys, inputs[3]), grad.to(query.dtype) * scale(drop.p)
         mask = _keep_weights(drop.p, key, weights.shape)
         weighted = torch.where(mask, grad @ value.mT, 0) * weights
         grad_scores = weighted - weights * weighted.sum(-1, keepdim=True)
@@ -156,6 +162,8 @@ def attention_backward(
         by_group = query.shape[0], heads, query.shape[1] // max(heads, 1)
         for_each_head = scaled.mT @ query, torch.where(mask, weights, 0).mT @ grad
         grads = [scaled @ keys, *[each.reshape(*by_group, *each.shape[2:]).sum(2) for each in for_each_head]]
-    if inputs[3] is not None and inputs[3].is_floating_point():
-        grads.append(grad_scores.sum_to_size(inputs[3].shape))
-    return [grads[i].to(inputs[i].dtype) if i < len(grads) else None for i in range(4)]
+    found = dict(zip(("query", "keys", "value"), grads, strict=True))
+    for name in ("attn_mask", "bias"):
+        if named[name] is not None and named[name].is_floating_point():
+            found[name] = grad_scores.sum_to_size(named[name].shape)
+    return {name: tensor.to(named[name].dtype) for name, tensor in found.items()}

@@ -18,6 +18,7 @@ from fastdrop.runtime.private import example_size
 
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 WIDEST_NORM = 8192  # a row must fit in registers
+WIDEST_HEAD = 128  # of attention on a GPU; a wider one's gradients do not fit in registers
 UNMASKED_FROM = 2**18  # elements of a CPU's LoRA; with no mask to fuse, fewer gain too little from a backward of ours
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
@@ -36,7 +37,7 @@ def is_proven(family: str, x: Tensor, dtype: torch.dtype | None = None) -> bool:
     return x.is_cpu or forced() is not None or proof.holds(family, x.device, dtype)
 
 
-def _obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
+def obstacle(drop: Drop, x: Tensor, others: tuple[Tensor | None, ...]) -> str | None:
     """Why no kernel of any backend takes these tensors."""
     if not private.is_plain(x):
         return "x is not a plain, strided CPU or CUDA tensor"
@@ -55,14 +56,14 @@ def backend_for(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | Non
     choice = forced()
     if choice is Backend.REFERENCE or (choice is None and private.is_transformed()):
         return Backend.REFERENCE
-    obstacle = _obstacle(drop, x, (key, *others))
+    reason = obstacle(drop, x, (key, *others))
     if choice is not None:
         if private.is_transformed():
-            obstacle = "torch.func and forward-mode AD need the reference backend"
-        if obstacle := obstacle or why_not(choice, x.device):
-            raise RuntimeError(f"the {choice.name.lower()} backend cannot serve this call: {obstacle}")
+            reason = "torch.func and forward-mode AD need the reference backend"
+        if reason := reason or why_not(choice, x.device):
+            raise RuntimeError(f"the {choice.name.lower()} backend cannot serve this call: {reason}")
         return choice
-    if obstacle is None:
+    if reason is None:
         for backend in (Backend.NATIVE,) if x.is_cpu else (Backend.NATIVE, Backend.TRITON):
             family = "CUDA elementwise" if backend is Backend.NATIVE else "Triton elementwise"
             if why_not(backend, x.device) is None and is_proven(family, x):
@@ -209,6 +210,12 @@ def runs_as_linear(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, dr
     outputs, channels = weight.shape[:2]
     widths = (channels, outputs) if dropout_first else (outputs, channels)
     return _masks_tiles(Linear(), dtype, _size(x) // channels, *widths) is not None
+
+
+def has_flash_kernel(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the Triton kernels take attention in this dtype."""
+    fits = dtype.itemsize == 2 and all(0 < tensor.shape[-1] <= WIDEST_HEAD for tensor in (query, value))
+    return fits and _triton_serves(query) and not (dtype is torch.bfloat16 and triton.is_interpreting())
 
 
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:

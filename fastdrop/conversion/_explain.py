@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fastdrop.conversion._attention import attend, fuses
 from fastdrop.conversion._convert import check_model, has_own_forward, own_class
 from fastdrop.conversion._inlining import steps_of
+from fastdrop.conversion._proof import parameters
 from fastdrop.conversion._scanning import attention_rate, direct_calls, reads_p
 from fastdrop.conversion._symbolic import Trace
 from fastdrop.conversion._symbols import LENGTHS, Symbol, real
@@ -41,8 +43,8 @@ from fastdrop.sequential import (
 )
 
 _ENABLE = {
-    True: "fastdrop.enable() is on. On a GPU, attention and recurrent layers keep torch's kernels.",
-    False: "fastdrop.enable() is off. It covers attention and recurrent dropout on a CPU, and every F.dropout call.",
+    True: "fastdrop.enable() is on. On a GPU, recurrent layers and flash and cuDNN attention keep torch's kernels.",
+    False: "fastdrop.enable() is off. It covers attention, every F.dropout call, and recurrent dropout on a CPU.",
 }
 _NOT_CONVERTED = "The model is not converted, or only in part: this is what fastdrop.convert would make of it."
 _DROPOUT_NAME = re.compile("(Dropout|DropPath|DropBlock|StochasticDepth)([123]d)?$")
@@ -83,6 +85,7 @@ class _Chain(NamedTuple):
     steps: Sequence[Any]
     has_residual: bool = False
     norm: Any = None
+    attends: bool = False  # then it is a call of `attend`, and its one step is the dropout
 
 
 def _covered(detail: str) -> _Use:
@@ -129,6 +132,8 @@ def _obstacle(step: Any, follows: bool) -> str:
 
 def _use(row: _Chain, run: Run) -> _Use:
     steps = row.steps
+    if row.attends:
+        return "fused", "with attention"
     if run.normalises:
         return "fused", f"with add, {_label(row.norm)}"
     partners = [_label(steps[index]) for index in range(run.first, run.last + 1) if index != run.at]
@@ -157,16 +162,21 @@ def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int
     """Follows the rule with this module's settings, or names the one for which it leaves the module alone."""
     rows: list[_Chain] = []
     asked: list[str] = []
+    switched_off = [parameter.name for parameter in parameters(match.forward) if parameter.default is False]
 
     def record(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_dtype: Any = None) -> Symbol:
         rows.append(_Chain(real(steps), residual is not None, real(norm)))
+        return Symbol(trace, "result")
+
+    def record_attention(query: Any, keys: Any, value: Any, dropout: Any, *_masks: Any, **_options: Any) -> Symbol:
+        rows.append(_Chain([real(dropout)], attends=True))
         return Symbol(trace, "result")
 
     def decide(length: int, symbol: Symbol, question: Any) -> Any:
         if symbol.lookup_:
             asked.extend(re.findall(r"\bself\.(\w+)", symbol.text_))
             return question(real(symbol))
-        return length if question is len else True  # it depends on the input
+        return length if question is len else symbol.text_ not in switched_off  # it depends on the input
 
     def steps(child: Any) -> tuple:
         found = steps_of(child := real(child), as_in_training=True)
@@ -175,20 +185,22 @@ def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int
 
     substitutes: dict[Any, Any] = {
         chain: record,
+        attend: record_attention,
+        fuses: lambda dropout: fuses(real(dropout), as_in_training=True),
         is_stock: lambda *operands: is_stock(*real(operands)),
         steps_of: steps,
         FunctionalDropout: lambda p: FunctionalDropout(real(p)),
     }
+    refusal = None
     for length in LENGTHS:
         rows.clear()
-        trace = Trace(stock, partial(decide, length), substitutes)
+        trace = Trace(stock, partial(decide, length), substitutes, match.proof.opaque)
         with suppress(Exception):  # a result has another length, or a rule with `assumes` cannot be followed
             if trace.run(match.forward, list(match.proof.arguments), module) is not NotImplemented:
                 return rows
-            return f"{_label(module)} runs its own code" + (
-                f" because of {_setting(module, asked[-1])}" if asked else ""
-            )
-    return rows
+            cause = f" because of {_setting(module, asked[-1])}" if asked else ""
+            refusal = refusal or f"{_label(module)} runs its own code{cause}"
+    return refusal or rows
 
 
 def _setting(module: nn.Module, name: str) -> str:

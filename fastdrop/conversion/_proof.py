@@ -1,7 +1,7 @@
 """Checks that an installed class's forward computes what a rule says, along every branch of either."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress, product, takewhile, zip_longest
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -39,6 +39,7 @@ class Proof(NamedTuple):
     reserved: frozenset[str] | None  # other keywords that may not simply be passed on; None if the rule passes none
     forward: Callable
     methods: tuple[tuple[str, Any], ...]  # the other members of the class that were followed
+    opaque: tuple[str, ...]  # the methods that were not
 
     def covers(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         if kwargs and not (
@@ -106,8 +107,8 @@ class _Path:
             return self.choose(key, LENGTHS, f"{symbol.text_} has <answer> items")
         return self.choose(key, (False, True), f"{symbol.text_} is true")
 
-    def trace(self, cls: type) -> Trace:
-        trace = Trace(cls, self.decide, _UNFUSED)
+    def trace(self, cls: type, opaque: tuple[str, ...]) -> Trace:
+        trace = Trace(cls, self.decide, _UNFUSED, opaque)
         trace.absent = {question[1] for question, answer in self.answers.items() if question[0] == "none" and answer}
         return trace
 
@@ -167,20 +168,20 @@ def _difference(ours: list[Step], theirs: list[Step]) -> str | None:
 
 
 def _compare(
-    cls: type, assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
-) -> tuple[Trace, Trace, bool]:
-    """Raises Mismatch unless the two agree on this path. Returns their traces, and whether both gave a result."""
-    ours, theirs = path.trace(cls), path.trace(cls)
+    traces: Sequence[Trace], assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
+) -> bool:
+    """Raises Mismatch unless the two agree on this path. Returns whether both gave a result."""
+    ours, theirs = traces
     wanted = _finish(ours, assumed, given, by_position)
     if wanted is NotImplemented:
         if len(ours.steps) > 1:
             raise path.mismatch(f"the rule {ours.steps[0].verb} {ours.steps[0].text} before it returns NotImplemented")
-        return ours, theirs, False
+        return False
     theirs.sums = ours.sums
     found = _finish(theirs, forward, given, by_position)
     rule_fails, class_fails = (isinstance(end, Exception) and "NoneType" in str(end) for end in (wanted, found))
     if theirs.absent and class_fails:
-        return ours, theirs, False  # no working model has None there
+        return False  # no working model has None there
     if theirs.absent and rule_fails:
         raise path.mismatch("its forward works and the rule fails")
     problem = _difference(ours.steps, theirs.steps)
@@ -189,7 +190,7 @@ def _compare(
             problem = f"{who} cannot be checked: it {outcome}"
     if problem:
         raise path.mismatch(problem)
-    return ours, theirs, ours.steps[-1].verb == "returns"
+    return ours.steps[-1].verb == "returns"
 
 
 def _leading(arguments: tuple[str, ...], given: list[str]) -> int:
@@ -227,7 +228,7 @@ def _passes_through(
     return words
 
 
-def prove(cls: Any, assumed: Callable) -> Proof:
+def prove(cls: Any, assumed: Callable, opaque: tuple[str, ...] = ()) -> Proof:
     """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented."""
     forward = without_checkpointing(cls.forward)
     if not isinstance(forward, FunctionType):
@@ -255,15 +256,24 @@ def prove(cls: Any, assumed: Callable) -> Proof:
     pending: list[_Path] = []
     pending.append(_Path({}, [], pending))
     compared = False
+    nullable: list[str] = []  # the arguments that are compared with None
     for _ in range(_MOST_PATHS):
         path = pending.pop()
         given = [*always, *(n for n in optional if path.choose(("given", n), (True, False), f"{n} is left out"))]
         by_position = 0
         if is_decorated and path.choose(("by position",), (False, True), "arguments are passed by position"):
             by_position = _leading(arguments, given)
-        ours, theirs, agreed = _compare(cls, assumed, forward, path, given, by_position)
-        compared |= agreed
-        for origin, text in (ours.tested | theirs.tested).items():
+        for name in nullable:
+            path.choose(("none", name), (False, True), f"{name} is None")
+        ours, theirs = path.trace(cls, opaque), path.trace(cls, opaque)
+        compared |= _compare((ours, theirs), assumed, forward, path, given, by_position)
+        tested = ours.tested | theirs.tested
+        if found := [name for name in arguments[len(required) :] if name in tested and name not in nullable]:
+            # Start again. Asked last, each would repeat all the questions that its answer changes.
+            nullable += found
+            pending[:] = [_Path({}, [], pending)]
+            continue
+        for origin, text in tested.items():
             if origin not in required:
                 path.choose(("none", origin), (False, True), f"{text} is None")
         if theirs.steps:
@@ -274,5 +284,6 @@ def prove(cls: Any, assumed: Callable) -> Proof:
             if not compared:
                 raise Mismatch("the rule accepts no call")
             reserved = frozenset(words.difference(arguments)) if passes_on else None
-            return Proof(frozenset(arguments), required, len(required), reserved, cls.forward, tuple(methods.items()))
+            followed = tuple(methods.items())
+            return Proof(frozenset(arguments), required, len(required), reserved, cls.forward, followed, opaque)
     raise Mismatch("its forward has too many branches to check")

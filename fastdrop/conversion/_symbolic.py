@@ -50,7 +50,7 @@ class _Self(Symbol):
     def __getattr__(self, name: str) -> Any:
         trace = self.log_
         member = next((vars(base)[name] for base in trace.cls.__mro__ if name in vars(base)), None)
-        if isinstance(member, FunctionType):
+        if isinstance(member, FunctionType) and name not in trace.opaque:
             trace.methods[name] = member
             return _Outside(trace, member, partial(trace.follow, member, self))
         if isinstance(member, property) and not self.lookup_:
@@ -117,13 +117,18 @@ class Trace(Log):
     """One run of a function as a method of `cls`.
 
     `decide(symbol, bool or len)` settles each branch. `substitutes` maps functions to what runs in their place.
+    The methods named in `opaque` are not followed: a call of one is a step, as a child's is.
     """
 
     def __init__(
-        self, cls: type, decide: Callable[[Symbol, Callable], Any], substitutes: Mapping[Callable, Callable]
+        self,
+        cls: type,
+        decide: Callable[[Symbol, Callable], Any],
+        substitutes: Mapping[Callable, Callable],
+        opaque: tuple[str, ...] = (),
     ) -> None:
         super().__init__(decide)
-        self.cls, self._substitutes = cls, substitutes
+        self.cls, self._substitutes, self.opaque = cls, substitutes, opaque
         self.queries = {f"<{id(function)}>" for function in _QUERIES}
         self.methods: dict[str, FunctionType] = {}
         self.properties: dict[str, property] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fastdrop.conversion import _blocks, _foreign, _lora, _rules
+from fastdrop.conversion import _attention, _blocks, _foreign, _lora, _rules
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
 from fastdrop.ops import lora
@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     # Under torch.compile on a GPU, the elements of input from which the rule still runs. Inductor fuses a converted
     # dropout module by itself, so a rule that only chains modules never does. One that replaces F.dropout always does.
     compiled_from: int | None = None
+    opaque: tuple[str, ...] = ()  # methods that the rule calls as the class does, with too many branches to follow
 
 
 # A wide pattern is safe, because each class that matches is checked.
@@ -48,6 +49,14 @@ RULES = [
     Rule("transformers.models.*.WhisperEncoderLayer", _blocks.whisper_encoder_layer, compiled_from=0),
     Rule("transformers.models.*.WhisperDecoderLayer", _blocks.whisper_decoder_layer, compiled_from=0),
     Rule("transformers.models.*.OPTDecoderLayer", _blocks.opt_layer, compiled_from=0),
+    Rule("transformers.models.*.MPNetSelfAttention", _attention.mpnet, _attention.unfused_mpnet, compiled_from=0),
+    Rule(
+        "transformers.models.deberta_v2.*.DisentangledSelfAttention",
+        _attention.deberta,
+        _attention.unfused_deberta,
+        compiled_from=0,
+        opaque=("disentangled_attention_bias",),
+    ),
     Rule("diffusers.models.resnet.ResnetBlock2D", _blocks.resnet_block),
     Rule("timm.models.vision_transformer.Block", _blocks.timm_block),
     Rule("timm.layers.*.Mlp", _rules.timm_mlp, steps=_rules.timm_mlp_steps),
@@ -92,10 +101,10 @@ def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
     if cls in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) and not private.has(private.TRANSFORMER_LAYERS):
         return None, refusals
-    for target, forward, assumes, steps, compiled_from in RULES:
+    for target, forward, assumes, steps, compiled_from, opaque in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
-                proof = prove(cls, assumes or forward)
+                proof = prove(cls, assumes or forward, opaque)
             except Mismatch as mismatch:
                 refusals.append(mismatch)
             else:

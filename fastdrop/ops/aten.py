@@ -39,8 +39,7 @@ def _plan_attention(
 ) -> Plan:
     if not _is_ordinary(query, keys, value, mask) or not attention.serves(p, (query, keys, value, mask), *options):
         return _decline
-    # Torch's output is contiguous, and a `view` may rely on that.
-    return attention.plan(key, p, query, keys, value, mask, *options, is_contiguous=True)  # type: ignore[misc]
+    return attention.plan(key, p, query, keys, value, mask, *options, like_torch=True)  # type: ignore[misc]
 
 
 def _dropout(inplace: bool, by_channel: bool) -> Callable[..., Any]:
@@ -73,7 +72,7 @@ def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float,
 
 
 def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> bool:
-    return _drops(query, p, True) and query.is_cpu
+    return _drops(query, p, True)
 
 
 def overrides() -> list[Override]:

@@ -1,121 +1,50 @@
 """dropout(softmax(scale * query @ keys^T + attn_mask)) @ value. Here `key` is always the dropout's."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from fastdrop.backends import native, reference, rule
-from fastdrop.backends.native import AttentionOperands
+from fastdrop.backends import reference, rule
 from fastdrop.backends.reference import Softmax
-from fastdrop.ops import attention_checks, saving
+from fastdrop.ops import attention_checks, cpu_attention, gpu_attention
 from fastdrop.ops.casting import autocast_dtype, cast
-from fastdrop.runtime import door, private, traced
-from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order
+from fastdrop.runtime import door, private
+from fastdrop.runtime.drop import Backend, Dims, Drop, row_order
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.key import own_key
-from fastdrop.runtime.op import Op, Operand, Operands, Tensors, needs_of
+from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.plans import Plan, run
-from fastdrop.runtime.recorder import empty
 
-_INPUTS, _CONTIGUOUS = ("query", "keys", "value", "attn_mask"), (0, 1, 2, 3)
-
-
-@traced.register
-@dataclass
-class Attention(Op):
-    """Its inputs have four dimensions, of which only attn_mask's broadcast; keys and value may have fewer heads.
-
-    The output is in the Drop's order, and each gradient in its input's.
-    """
-
-    softmax: Softmax
-    query_order: Dims
-    keys_order: Dims
-    value_order: Dims
-
-    def forward(
-        self, key: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, shared: Operand = None
-    ) -> Tensors:
-        results = self.empty_results(query, keys, value)
-        inputs: list[Any] = [query, keys, value, attn_mask]
-        for index, name in enumerate(_INPUTS):
-            if name in self.copies:
-                reading = saving.read(inputs[index], _CONTIGUOUS, True, shared if name == "attn_mask" else None)
-                reading.write()
-                results[f"{name}_copy"] = inputs[index] = reading.copy
-        query, keys, value, attn_mask = inputs
-        operands = AttentionOperands(query, keys, value, attn_mask, results["out"], results["logsumexp"])
-        native.attention(self.drop, key, self.softmax, operands)
-        return results
-
-    def copy_order(self) -> Dims:
-        return _CONTIGUOUS
-
-    def saved(self) -> dict[str, str]:
-        return {name: name for name in (*_INPUTS, "logsumexp")}
-
-    def backward(
-        self, key: Tensor, grad: Tensor, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, logsumexp: Tensor
-    ) -> Tensors:
-        grads = self.empty_grads(grad, query, keys, value, attn_mask, logsumexp)
-        operands = AttentionOperands(query, keys, value, attn_mask, None, logsumexp, grad, *map(grads.get, _INPUTS))
-        native.attention(self.drop, key, self.softmax, operands)
-        return grads
-
-    def differentiable_backward(self, key: Tensor, grad: Tensor, second: Tensors, **saved: Any) -> Tensors:
-        """It reads only the inputs, so logsumexp has no gradient."""
-        grads = reference.attention_backward(self.drop, key, self.softmax, grad, [saved[name] for name in _INPUTS])
-        return dict(zip(_INPUTS, grads, strict=True))
-
-    def empty_results(self, query: Tensor, keys: Tensor, value: Tensor, *unread: Operand) -> Tensors:
-        return {
-            "out": empty(query, (*query.shape[:3], value.shape[3]), query.dtype, self.drop.order),
-            "logsumexp": empty(query, (*query.shape[:3], 1), reference.accumulator(query.dtype)),
-        }
-
-    def empty_grads(self, grad: Tensor, *saved: Any) -> Tensors:
-        orders = self.query_order, self.keys_order, self.value_order, _CONTIGUOUS
-        return {
-            name: empty(grad, tensor.shape, tensor.dtype, order) if name in self.needs else None
-            for name, tensor, order in zip(_INPUTS, saved, orders, strict=False)
-        }
-
-
-def _row_order(tensor: Tensor, rank: int) -> Dims:
-    """The tensor's memory order, with any dimensions that it lacks outermost, and with contiguous rows."""
-    added = rank - tensor.dim()
-    return *range(added), *[added + dim for dim in memory_order(tensor) if added + dim != rank - 1], rank - 1
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
+_CONTIGUOUS, _HEADS_INSIDE = (0, 1, 2, 3), (0, 2, 1, 3)
 
 
 def _laid_out(tensor: Tensor, order: Dims) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-def _plan_kernel(
-    key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, softmax: Softmax, order: Dims
-) -> Plan:
-    needs = needs_of(query=query, keys=keys, value=value, attn_mask=attn_mask)
-    if needs and attn_mask is not None and "attn_mask" not in needs:
+def _without_bias(plan: Plan) -> Plan:
+    return lambda key, p, *inputs: plan(key, p, *inputs, None)
+
+
+def _plan_kernel(key: Operand, p: float, *arguments: Any) -> Plan:
+    """For inputs of four dimensions. `copies` is None for the CPU's kernel."""
+    query, keys, value, attn_mask, softmax, order, copies = arguments
+    if attn_mask is not None and not attn_mask.requires_grad:
         sizes = zip(attn_mask.shape, attn_mask.stride(), strict=True)
         repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
         if any(repeats):  # so that only the mask's distinct values are copied
             once = tuple(slice(1 if is_repeated else None) for is_repeated in repeats)
             return lambda key, p, query, keys, value, attn_mask: run(
-                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order)
+                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order, copies)
             )
-    # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as to a cache.
-    # Only a value that it need not cast, reshape or repeat is saved as it is.
-    copies = _INPUTS[: 3 if attn_mask is None else 4]
-    is_as_is = value.is_contiguous() and value.itemsize > 2 and value.shape[1] == query.shape[1]
-    if is_as_is and needs != ("value",) and not private.is_compiling():  # a compiler may merge it with another tensor
-        copies = tuple(name for name in copies if name != "value")
-    orders = [_row_order(tensor, 4) for tensor in (query, keys, value)]
-    op = Attention(Drop(p).over(order, Backend.NATIVE), needs, softmax, *orders, copies=copies if needs else ())
-    return saving.bind_saving(op, query, keys, value, attn_mask, shares="attn_mask")
+    if copies is None:
+        return _without_bias(cpu_attention.plan(key, p, query, keys, value, attn_mask, None, softmax, order))
+    return _without_bias(gpu_attention.plan(key, p, query, keys, value, attn_mask, None, softmax, order, copies))
 
 
 def _heads(tensor: Tensor) -> int:
@@ -128,9 +57,16 @@ def _folded(tensor: Tensor, batch: Dims, heads: int) -> Tensor:
     return tensor.expand(*batch, heads, *tensor.shape[-2:]).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
 
-def _plan_folding(softmax: Softmax, leading: Dims, order: Dims) -> Plan:
-    """For the kernel, from inputs of any rank that broadcast to these leading dimensions."""
+def _plan_any_rank(
+    key: Operand, p: float, inputs: Operands, leading: Dims, softmax: Softmax, order: Dims, copies: bool | None
+) -> Plan:
+    """For a kernel, from inputs that broadcast to these leading dimensions."""
+    query, keys, value, _ = inputs
+    is_4d = all(t is None or t.dim() == 4 for t in inputs)
+    if is_4d and query.shape[:2] == leading and keys.shape[:2] == value.shape[:2] == (leading[0], keys.shape[1]):
+        return _plan_kernel(key, p, *inputs, softmax, order, copies)
     *batch, heads = leading or (1,)
+    options = softmax, order if len(order) == 4 else _CONTIGUOUS, copies
 
     def plan(key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> Tensor:
         few, many = min(_heads(keys), _heads(value)), max(_heads(keys), _heads(value))
@@ -140,7 +76,7 @@ def _plan_folding(softmax: Softmax, leading: Dims, order: Dims) -> Plan:
             attn_mask = torch.atleast_2d(attn_mask)
             outer = attn_mask.shape[:-3]
             attn_mask = _folded(attn_mask, outer if math.prod(outer) == 1 else tuple(batch), _heads(attn_mask))
-        out = run(_plan_kernel, key, p, (*inputs, attn_mask), (softmax, order if len(order) == 4 else _CONTIGUOUS))
+        out = run(_plan_kernel, key, p, (*inputs, attn_mask), options)
         return _laid_out(out.reshape(*leading, *out.shape[2:]), order)
 
     return plan
@@ -152,6 +88,40 @@ def _plan_torch(softmax: Softmax, enable_gqa: bool) -> Plan:
     )
 
 
+def _plan_reference(softmax: Softmax, order: Dims) -> Plan:
+    return lambda key, p, *inputs: _laid_out(
+        reference.attention(Drop(p), own_key(key, inputs[0].device), softmax, inputs), order
+    )
+
+
+def _plan_proven(key: Operand, p: float, *arguments: Any) -> Plan:
+    *inputs, enable_gqa, leading, softmax, order, copies = arguments
+    if rule.is_proven("attention", inputs[0], inputs[0].dtype):
+        return _plan_any_rank(key, p, inputs, leading, softmax, order, copies)
+    return _plan_torch(softmax, enable_gqa) if key is None else _plan_reference(softmax, order)
+
+
+def _is_left_to_torch(backend: int | None) -> bool:
+    """Its flash and cuDNN kernels keep their calls, and so does a user who has switched a backend off."""
+    settings = torch.backends.cuda
+    is_free = settings.flash_sdp_enabled() and settings.mem_efficient_sdp_enabled() and settings.math_sdp_enabled()
+    return backend not in (_MATH, _EFFICIENT) or not is_free
+
+
+def _plan_gpu(enable_gqa: bool, leading: Dims, softmax: Softmax, order: Dims, like_torch: bool) -> Plan:
+    """torch's choice of kernel depends on the exact rate and on settings, so it is asked at each call."""
+    stock = _plan_torch(softmax, enable_gqa)
+
+    def plan(key: Operand, p: float, *inputs: Any) -> Tensor:
+        backend = private.attention_backend(inputs, p, softmax.is_causal, enable_gqa)
+        if key is None and forced() is None and _is_left_to_torch(backend):
+            return stock(key, p, *inputs)
+        layout = _HEADS_INSIDE if like_torch and backend == _EFFICIENT else order
+        return run(_plan_proven, key, p, inputs, (enable_gqa, leading, softmax, layout, backend in (_MATH, None)))
+
+    return plan
+
+
 def _without_kernel(key: Operand, obstacle: str) -> Backend:
     choice = forced()
     if choice is not None and choice is not Backend.REFERENCE:
@@ -159,15 +129,29 @@ def _without_kernel(key: Operand, obstacle: str) -> Backend:
     return Backend.STOCK if key is None and choice is None else Backend.REFERENCE
 
 
+def _gpu_backend(drop: Drop, key: Operand, inputs: Operands) -> Backend:
+    query, _, value, _ = inputs
+    if forced() is Backend.NATIVE:
+        return _without_kernel(key, "attention on a GPU has only Triton kernels")
+    if forced() is Backend.REFERENCE or private.is_transformed() or rule.needs_torch_products(query):
+        return _without_kernel(key, "torch.func and forward-mode AD need the reference backend")
+    if obstacle := rule.obstacle(drop, query, (key, *inputs[1:])):
+        return _without_kernel(key, obstacle)
+    if not all(t.dim() > 1 and t.numel() for t in inputs[:3]) or not rule.has_flash_kernel(query, value, _dtypes(inputs)[0]):
+        return _without_kernel(key, f"attention needs 16-bit operands that are not empty, at most {rule.WIDEST_HEAD} wide")
+    return Backend.TRITON
+
+
 def _backend(drop: Drop, key: Operand, inputs: Operands) -> Backend:
     if drop.p == 0:
         return Backend.STOCK
-    if not inputs[0].is_cpu or forced() is Backend.TRITON:
-        return _without_kernel(key, "attention has only the native CPU kernel")
     if private.is_transformed() and any(type(t) not in (Tensor, torch.nn.Parameter) for t in inputs if t is not None):
         return _without_kernel(key, "an operand is a subclass of Tensor")
+    has_unknown_size = any(private.has_unknown_size(t) for t in inputs if t is not None)
+    if not inputs[0].is_cpu or forced() is Backend.TRITON:
+        return _without_kernel(key, "a size depends on data") if has_unknown_size else _gpu_backend(drop, key, inputs)
     backend = rule.backend_for(drop, key, *inputs)
-    if backend is Backend.NATIVE and any(private.has_unknown_size(t) for t in inputs if t is not None):
+    if backend is Backend.NATIVE and has_unknown_size:
         return _without_kernel(key, "a size depends on data")
     return Backend.REFERENCE if backend is Backend.NATIVE and rule.needs_torch_products(inputs[0]) else backend
 
@@ -177,7 +161,7 @@ def _dtypes(inputs: Operands) -> list[Any]:
     return [None if t is None else autocast_dtype(t, t) or t.dtype for t in inputs]
 
 
-def _decide(
+def decide(
     key: Operand, p: float, inputs: Operands, is_causal: bool, scale: Any, enable_gqa: bool
 ) -> tuple[Backend, Softmax, Dims]:
     """The last is the output's leading dimensions. Whatever goes to torch is left for torch to check."""
@@ -187,15 +171,15 @@ def _decide(
         return backend, softmax, ()
     attention_checks.operands(inputs, _dtypes(inputs), softmax.is_causal)
     of_weights, of_output = attention_checks.leading_sizes(inputs, enable_gqa)
-    if backend is Backend.NATIVE and math.prod(of_weights) != math.prod(of_output):
+    if backend is not Backend.REFERENCE and math.prod(of_weights) != math.prod(of_output):
         backend = _without_kernel(key, "several values share each dropped weight")
     return backend, softmax, of_output
 
 
 def serves(p: float, inputs: Operands, is_causal: bool, scale: Any, enable_gqa: bool) -> bool:
-    """Whether `plan`, given no key, takes this call and runs it without torch's attention."""
+    """Whether `plan`, given no key, takes this call, and has a way of its own to run it."""
     try:
-        return _decide(None, p, inputs, is_causal, scale, enable_gqa)[0] is not Backend.STOCK
+        return decide(None, p, inputs, is_causal, scale, enable_gqa)[0] is not Backend.STOCK
     except (TypeError, ValueError, RuntimeError):
         return False
 
@@ -210,25 +194,22 @@ def plan(
     is_causal: bool,
     scale: Any,
     enable_gqa: bool,
-    is_contiguous: bool = False,
+    like_torch: bool = False,
 ) -> Plan:
-    """The output has the query's memory order, unless `is_contiguous`."""
-    inputs, options = (query, keys, value, attn_mask), (is_causal, scale, enable_gqa, is_contiguous)
-    backend, softmax, leading = _decide(key, p, inputs, is_causal, scale, enable_gqa)
+    """The output has the query's memory order; or, `like_torch`, torch's, on which a `view` may rely."""
+    inputs = query, keys, value, attn_mask
+    backend, softmax, leading = decide(key, p, inputs, is_causal, scale, enable_gqa)
     if backend is Backend.STOCK:
         return _plan_torch(softmax, enable_gqa)
-    dtypes = _dtypes(inputs)
+    dtypes, options = _dtypes(inputs), (is_causal, scale, enable_gqa, like_torch)
     if any(t is not None and t.dtype is not dtype for t, dtype in zip(inputs, dtypes, strict=True)):
         return lambda key, p, *inputs: run(plan, key, p, tuple(map(cast, inputs, dtypes)), options)
-    order = tuple(range(len(leading) + 2)) if is_contiguous else _row_order(query, len(leading) + 2)
+    order = tuple(range(len(leading) + 2)) if like_torch else row_order(query, len(leading) + 2)
     if backend is Backend.REFERENCE:
-        return lambda key, p, *inputs: _laid_out(
-            reference.attention(Drop(p), own_key(key, inputs[0].device), softmax, inputs), order
-        )
-    is_4d = all(t is None or t.dim() == 4 for t in inputs)
-    if is_4d and query.shape[:2] == leading and keys.shape[:2] == value.shape[:2] == (leading[0], keys.shape[1]):
-        return _plan_kernel(key, p, *inputs, softmax, order)
-    return _plan_folding(softmax, leading, order)
+        return _plan_reference(softmax, order)
+    if backend is Backend.TRITON:
+        return _plan_gpu(enable_gqa, leading, softmax, order, like_torch)
+    return _plan_any_rank(key, p, inputs, leading, softmax, order, None)
 
 
 call = door.define(

@@ -60,6 +60,12 @@ def memory_order(x: Tensor) -> Dims:
     return tuple(order)
 
 
+def row_order(tensor: Tensor, rank: int) -> Dims:
+    """The tensor's memory order, with any dimensions that it lacks outermost, and with contiguous rows."""
+    added = rank - tensor.dim()
+    return *range(added), *[added + dim for dim in memory_order(tensor) if added + dim != rank - 1], rank - 1
+
+
 def strides_in(order: Sequence[int], shape: Sequence[int]) -> Dims:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):

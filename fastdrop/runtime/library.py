@@ -17,7 +17,7 @@ NARROW = 64  # the most features on the other side of a Linear for which one til
 
 _LINEAR, _MM, _SUM = Function(F.linear, "linear"), Function(torch.mm, "mm"), Function(torch.sum, "sum", "dim_IntList")
 _MATMUL, _CLONE = Function(torch.matmul, "matmul"), Function(torch.clone, "clone")
-COPY_ = Function(Tensor.copy_, "copy_")
+COPY_, _SUM_TO_SIZE = Function(Tensor.copy_, "copy_"), Function(Tensor.sum_to_size, "sum_to_size")
 _CONVOLUTIONS = Function(F.conv1d, "conv1d"), Function(F.conv2d, "conv2d"), Function(F.conv3d, "conv3d")
 _CONVOLUTION_BACKWARD = Function(torch.ops.aten.convolution_backward.default, "convolution_backward")
 
@@ -25,6 +25,11 @@ _CONVOLUTION_BACKWARD = Function(torch.ops.aten.convolution_backward.default, "c
 def sum_to_dim(grad: Tensor, dim: int) -> Tensor:
     """A bias's gradient."""
     return call(_SUM, grad, [d for d in range(grad.dim()) if d != dim]) if grad.dim() > 1 else call(_CLONE, grad)
+
+
+def sum_to(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of something of this shape that was broadcast."""
+    return grad if tuple(grad.shape) == tuple(shape) else call(_SUM_TO_SIZE, grad, list(shape))
 
 
 def rows(tensor: Tensor) -> Tensor:

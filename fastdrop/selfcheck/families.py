@@ -121,6 +121,14 @@ def _attention(new: Operands) -> Iterator[Call]:
         yield partial(functional.scaled_dot_product_attention, **operands, **mask, dropout_p=P, scale=1 / 32)
 
 
+def _flash_attention(new: Operands) -> Iterator[Call]:
+    """The loops visit enough tiles to be pipelined, and skip one. Each kernel that is compiled costs a user seconds."""
+    rows, columns = torch.arange(200)[:, None], torch.arange(264)
+    shown = (columns // 64 != 1) & ((columns < 64) | ((rows + columns) % 3 == 0))
+    operands: Named = {"query": new(1, 2, 200, 64), "keys": new(1, 2, 264, 64), "value": new(1, 2, 264, 64)}
+    yield partial(functional.scaled_dot_product_attention, **operands, attn_mask=shown, dropout_p=P, scale=1 / 32)
+
+
 # The rule asks for these by name. "Mixed" is a float32 adapter beside a 16-bit input.
 ON_GPU = {
     "CUDA elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
@@ -128,6 +136,7 @@ ON_GPU = {
     "bits": Family(Backend.TRITON, (torch.float32,), _bits, is_elementwise=True),
     "norm": Family(Backend.TRITON, SINGLE, _norm),
     "bias": Family(Backend.TRITON, SINGLE, _bias),
+    "attention": Family(Backend.TRITON, HALF, _flash_attention),
     "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),
     "Linear-dropout": Family(Backend.TRITON, HALF, _after_linear),
     "LoRA": Family(Backend.TRITON, HALF, _lora),

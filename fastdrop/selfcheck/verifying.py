@@ -49,6 +49,10 @@ def excess(actual: Tensor, exact: Tensor, epsilon: float) -> float:
     return ((actual.cpu().double() - exact).abs() / allowed).max().item()
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 def _seed(device: torch.device) -> None:
     (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(2)
 
@@ -84,7 +88,7 @@ def verify(calls: Calls, backend: Backend, device: torch.device, dtype: torch.dt
         _seed(device)
         key = new_key(device)
         for call in calls(partial(operand, generator=torch.Generator().manual_seed(0), dtype=dtype)):
-            expected = _results(call, Backend.REFERENCE, Tensor.double, key.cpu())
+            expected = _results(call, Backend.REFERENCE, _widened, key.cpu())
             for tile in _tiles(backend):
                 with tile:
                     for given in (key, None):

@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--racy", action="store_true", help="take the kernels' protection away")
     options = parser.parse_args()
     if options.racy:
-        tile._wait_for = without_waiting
+        tile.wait_for = without_waiting
     names = {}
     for case in options.cases:
         found = products(*case)

@@ -42,6 +42,7 @@ struct Block {
 struct Tile {
   int64_t first, keys;
   int64_t diagonal;  // how many of them the block's first row sees, before clamping
+  bool is_first;     // of those that the block visits
 
   FD_INLINE int64_t visible(int64_t row) const { return most(0, least(keys, diagonal + row)); }
 };
@@ -107,25 +108,14 @@ class Schedule {
     }
   }
 
-  bool has_one_tile(const Block& block) const { return seen(block.first + block.rows) <= tile_keys; }
-
-  // There is always a first tile, if only an empty one, so that it can start the block's sums.
-  template <class F>
-  void each_tile(const Block& block, F f) const {
-    const int64_t end = seen(block.first + block.rows);
-    int64_t first = 0;
-    do {
-      f(Tile{first, least(tile_keys, end - first), job.is_causal ? block.first + 1 - first : tile_keys});
-    } while ((first += tile_keys) < end);
-  }
+  // The keys that a head's first rows see, whatever attn_mask says.
+  int64_t seen(int64_t rows) const { return job.is_causal ? least(rows, job.keys) : job.keys; }
 
  private:
   // A multiple of `unit` that covers `size` in as few steps as `limit` does, without leaving a sliver.
   static int64_t even_step(int64_t size, int64_t limit, int64_t unit) {
     return round_up(divide_up(size, divide_up(size, limit)), unit);
   }
-
-  int64_t seen(int64_t rows) const { return job.is_causal ? least(rows, job.keys) : job.keys; }
 
   int64_t causal_rows() const {
     return least(kBlockRows, most(kCausalBlockRows, job.queries / kCausalBlocks / kRowStep * kRowStep));

@@ -1,8 +1,7 @@
 // One tile of softmax_scale * query @ key^T + attn_mask, which both passes must compute to the same bits.
 #pragma once
 
-#include "../matrix/pack.h"
-#include "schedule.h"
+#include "visibility.h"
 
 namespace fastdrop {
 namespace {
@@ -71,10 +70,8 @@ class Scores {
   template <class F>
   FD_INLINE void each_strip(const Block& block, Tile tile, F f) const {
     matmul<Format>(values, queries_, keys_.from(tile.first), block.rows, tile.keys, job_.width, false);
-    const auto mask = job_.mask_kind == MaskKind::none       ? mask_scores<A, void>
-                      : job_.mask_kind == MaskKind::boolean  ? mask_scores<A, Visible>
-                      : job_.mask_kind == MaskKind::additive ? mask_scores<A, T>
-                                                             : mask_scores<A, float>;
+    const auto masking = [](auto type) { return mask_scores<A, std::remove_pointer_t<decltype(type)>>; };
+    const auto mask = job_.mask_kind == MaskKind::none ? mask_scores<A, void> : with_mask_type<T>(job_, masking);
     Vector<A> peaks[kLanes<A>] = {};
     for (int64_t first = 0; first < block.rows; first += kLanes<A>) {
       const int64_t rows = least(block.rows - first, kLanes<A>);

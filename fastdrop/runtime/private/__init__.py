@@ -27,7 +27,7 @@ from fastdrop.runtime.private.dispatcher import (
     has_python_dispatcher,
     retag_compiled_graphs,
 )
-from fastdrop.runtime.private.gpu import current_stream, keep_gpu_busy, triton_driver
+from fastdrop.runtime.private.gpu import attention_backend, current_stream, keep_gpu_busy, triton_driver
 from fastdrop.runtime.private.inductor import falls_back_for_random, is_traced_for_inductor, lower_as_seeds
 from fastdrop.runtime.private.modules import (
     BACKWARD_HOOKS,
