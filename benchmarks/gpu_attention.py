@@ -52,7 +52,9 @@ class Case(NamedTuple):
         padded = spread_lengths(batch, tokens, "cuda")[:, None, None].expand(-1, 1, tokens, -1).contiguous()
         if self.mask.startswith("learned"):
             bias = torch.randn(batch, self.heads, tokens, tokens, device="cuda", dtype=self.dtype)
-            return (bias.masked_fill(~padded, torch.finfo(self.dtype).min) if "padded" in self.mask else bias).requires_grad_()
+            return (
+                bias.masked_fill(~padded, torch.finfo(self.dtype).min) if "padded" in self.mask else bias
+            ).requires_grad_()
         masks = {"padded": padded, "nothing hidden": torch.ones_like(padded), "causal and padded": padded.tril()}
         return masks.get(self.mask)
 
@@ -89,7 +91,12 @@ def compare(case: Case, rounds: int) -> dict[str, object]:
             continue
     times = measure.interleaved(steps, "cuda", rounds) if rounds else {}
     figures = {f"{name}_us": round(times[name], 1) if name in times else "" for name in ("fastdrop", *PEERS)}
-    return {"case": str(case), **figures, "hardware": measure.hardware("cuda"), "versions": f"torch {torch.__version__}"}
+    return {
+        "case": str(case),
+        **figures,
+        "hardware": measure.hardware("cuda"),
+        "versions": f"torch {torch.__version__}",
+    }
 
 
 def main() -> None:

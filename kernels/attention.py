@@ -17,6 +17,7 @@ from fastdrop.kernels.launch import mask_arguments, offset_type, unpack_scale
 from fastdrop.kernels.mask import read_key
 from fastdrop.kernels.scores import (
     SET,
+    SQUARE,
     choose_tiles,
     dropped,
     interleave,
@@ -93,7 +94,8 @@ def attention_kernel(
             shrink = weights_of(earlier - peak, 0, 0, factor, SCALED)
             total = total * shrink + tl.sum(weights, 1)
             v = load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
-            acc = wait_for(tl.dot(dropped(weights.to(v.dtype), mask, rows, start_n, K), v, acc * shrink[:, None]))
+            # Reading the product here does the work of `wait_for`.
+            acc = tl.fma(acc, shrink[:, None], tl.dot(dropped(weights.to(v.dtype), mask, rows, start_n, K), v))
     is_hidden = highest == float("-inf")  # such a row gives zeros, as in torch
     total = tl.where(total == 0, 1, total)
     store_rows(acc * (unpack_scale(scale_bits, tl.float32) / total)[:, None], out, head, offs_m, Q, VALUE_WIDTH)
@@ -149,7 +151,9 @@ def attention_query_kernel(
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     scale = unpack_scale(scale_bits, tl.float32)
     g = load_rows(grad, head, offs_m, Q, VALUE_WIDTH)
-    mean = tl.sum(g.to(tl.float32) * load_rows(out, head, offs_m, Q, VALUE_WIDTH).to(tl.float32), 1) / tl.maximum(scale, 1)
+    mean = tl.sum(g.to(tl.float32) * load_rows(out, head, offs_m, Q, VALUE_WIDTH).to(tl.float32), 1) / tl.maximum(
+        scale, 1
+    )
     tl.store(means_ptr + rows, mean, offs_m < Q)
     if grad_query is not None or grad_scores is not None:
         q = load_rows(query, head, offs_m, Q, WIDTH)
@@ -163,7 +167,10 @@ def attention_query_kernel(
                 tile, is_masked, remaining = next_tile(remaining, masked)
                 start_n = first + tile * BLOCK_N
                 offs_n = start_n + interleaved_keys(BLOCK_N)
-                k, v = load_rows(keys, shared_head, offs_n, K, WIDTH), load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
+                k, v = (
+                    load_rows(keys, shared_head, offs_n, K, WIDTH),
+                    load_rows(value, shared_head, offs_n, K, VALUE_WIDTH),
+                )
                 scores = scores_of(q, k, masks, head, (Q, K), offs_m, start_n, is_masked, factor, CAUSAL, SCALED)
                 weights = weights_of(scores, peak, log_sum, factor, SCALED)
                 slopes = dropped(weights, mask, rows, start_n, K) * tl.dot(g, tl.trans(v)) - weights * mean[:, None]
@@ -172,7 +179,7 @@ def attention_query_kernel(
                     _store_scores(interleave(slopes * scale), grad_scores, head, offs_m, start_n, Q)
             if grad_scores is not None:
                 for start_n in range(first, tl.minimum(first + SET * BLOCK_N, K), BLOCK_N):
-                    if visible >> ((start_n - first) // BLOCK_N).to(tl.uint32) & 1 == 0:
+                    if visible >> tl.cast((start_n - first) // BLOCK_N, tl.uint32) & 1 == 0:
                         _store_scores(tl.zeros((BLOCK_M, BLOCK_N), tl.float32), grad_scores, head, offs_m, start_n, Q)
         if grad_query is not None:
             store_rows(acc * (factor * scale), grad_query, head, offs_m, Q, WIDTH)
@@ -212,7 +219,7 @@ def attention_keys_kernel(
     shared_head, offs_n = (matrix // shared_heads, matrix % shared_heads), start_n + interleaved_keys(BLOCK_N)
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     k, v = load_rows(keys, shared_head, offs_n, K, WIDTH), load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
-    for_keys, for_value = tl.zeros((padded(WIDTH), BLOCK_N), tl.float32), tl.zeros((padded(VALUE_WIDTH), BLOCK_N), tl.float32)
+    for_keys, for_value = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     sets = tl.cdiv(Q, SET * BLOCK_M)
     for step in range(group * sets):
         member, first = step // sets, step % sets * (SET * BLOCK_M)
@@ -229,13 +236,13 @@ def attention_keys_kernel(
             weights = weights_of(scores, peak, log_sum, factor, SCALED)
             kept = dropped(weights, mask, rows, start_n, K)
             slopes = kept * tl.dot(g, tl.trans(v)) - weights * mean[:, None]
-            for_value = tl.dot(tl.trans(g), kept.to(g.dtype), for_value)
-            for_keys = tl.dot(tl.trans(q), slopes.to(q.dtype), for_keys)
+            for_value = wait_for(tl.dot(tl.trans(kept.to(g.dtype)), g, for_value))
+            for_keys = wait_for(tl.dot(tl.trans(slopes.to(q.dtype)), q, for_keys))
     scale = unpack_scale(scale_bits, tl.float32)
     if grad_keys is not None:
-        store_rows(tl.trans(for_keys * (factor * scale)), grad_keys, shared_head, offs_n, K, WIDTH)
+        store_rows(for_keys * (factor * scale), grad_keys, shared_head, offs_n, K, WIDTH)
     if grad_value is not None:
-        store_rows(tl.trans(for_value * scale), grad_value, shared_head, offs_n, K, VALUE_WIDTH)
+        store_rows(for_value * scale, grad_value, shared_head, offs_n, K, VALUE_WIDTH)
 
 
 class Problem(NamedTuple):
@@ -260,24 +267,40 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-TILES = {"attention_kernel": Tile(64, 64, 4, 3), "attention_query_kernel": Tile(64, 64, 4, 3), "attention_keys_kernel": Tile(64, 64, 4, 2)}
+def tile_for(function: Any, problem: Problem) -> Tile:
+    """A third stage hides the loads, but beyond a small step its shared memory costs more in resident programs."""
+    step = SQUARE.value * 2 * (padded(problem.query.shape[3]) + padded(problem.value.shape[3]))
+    step += sum(SQUARE.value**2 * term.itemsize for term in (problem.attn_mask, problem.bias) if term is not None)
+    has_room = step + 48 * 1024 <= tuning.chip(problem.query.device).shared_bytes
+    return Tile(SQUARE.value, SQUARE.value, 4, 3 if step <= 24 * 1024 else 2 if has_room else 1)
 
 
 def _launch(function: Any, drop: Drop, key: Tensor, softmax: Softmax, problem: Problem, **named: Any) -> None:
     query, keys, value = problem.query, problem.keys, problem.value
     masks = problem.flags, problem.bits, problem.attn_mask, problem.bias
     (batch, heads, queries, width), (_, shared_heads, length, value_width) = query.shape, value.shape
-    tile, mask = TILES[function.fn.__name__], mask_arguments(drop, (), 8)
+    tile, mask = tile_for(function, problem), mask_arguments(drop, (), 8)
     if function is attention_keys_kernel:
         grid = batch * shared_heads * tuning.cdiv(length, tile.keys)
     else:
         grid = batch * heads * tuning.cdiv(queries, tile.queries)
     named |= {name: mask[name] for name in ("key_value", "threshold", "scale_bits")}
     named |= {"key_ptr": key, "heads": heads, "group": heads // shared_heads, "Q": queries, "K": length}
-    named |= {"factor": float(softmax.factor(width)), "WIDTH": width, "VALUE_WIDTH": value_width, "CAUSAL": softmax.is_causal}
+    named |= {
+        "factor": float(softmax.factor(width)),
+        "WIDTH": width,
+        "VALUE_WIDTH": value_width,
+        "CAUSAL": softmax.is_causal,
+    }
     named["SCALED"] = masks[2] is not None or masks[3] is not None or not named["factor"] > 0
     named["OFFSET"] = offset_type(batch * heads * queries * tuning.cdiv(length, 8))
-    named |= {"BLOCK_M": tile.queries, "BLOCK_N": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+    named |= {
+        "BLOCK_M": tile.queries,
+        "BLOCK_N": tile.keys,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": tile.registers,
+    }
     operands = *map(strided, (query, keys, value)), tuple(map(strided, masks))
     launch.launch(function, grid, problem.moments, *operands, **named)
 
@@ -293,4 +316,13 @@ def backward(drop: Drop, key: Tensor, softmax: Softmax, problem: Problem, grad: 
     results = {"grad_query": given["query"], "grad_scores": given["scores"]}
     _launch(attention_query_kernel, drop, key, softmax, problem, out=strided(problem.out), **both, **results)
     if given["keys"] or given["value"]:
-        _launch(attention_keys_kernel, drop, key, softmax, problem, **both, grad_keys=given["keys"], grad_value=given["value"])
+        _launch(
+            attention_keys_kernel,
+            drop,
+            key,
+            softmax,
+            problem,
+            **both,
+            grad_keys=given["keys"],
+            grad_value=given["value"],
+        )

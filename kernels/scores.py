@@ -43,7 +43,9 @@ def _widened(number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pointers(operand: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    start = operand[0].to(tl.pointer_type(tl.int8)) + head[0].to(tl.int64) * operand[1] + head[1].to(tl.int64) * operand[2]
+    start = (
+        operand[0].to(tl.pointer_type(tl.int8)) + head[0].to(tl.int64) * operand[1] + head[1].to(tl.int64) * operand[2]
+    )
     return (start + _widened(rows) * _widened(operand[3])).to(operand[0].dtype) + columns.to(tl.int64) * operand[4]
 
 
@@ -155,6 +157,7 @@ def scores_of(
         scores += _term(masks[3], head, rows, columns, lengths[0])
     if masks[2] is not None:
         scores += _term(masks[2], head, rows, columns, tl.where(is_masked, lengths[0], 0))
+    masked = scores
     if is_masked:
         if masks[1] is not None:
             words = start_n // 32 + tl.arange(0, BLOCK_N // 32)[None, :]
@@ -164,12 +167,15 @@ def scores_of(
         else:
             ends = tl.minimum(rows + 1, lengths[1]) if CAUSAL else lengths[1]
             is_shown = interleaved_keys(BLOCK_N)[None, :] < ends - start_n
-        scores = tl.where(is_shown, scores, float("-inf"))
-    return scores
+        masked = tl.where(is_shown, scores, float("-inf"))
+    # This costs nothing. Through the branch alone Triton would not see that one product feeds the next.
+    return tl.where(is_masked, masked, scores)
 
 
 @triton.jit
-def weights_of(scores: tl.tensor, peak: tl.tensor, log_sum: tl.tensor, factor: tl.tensor, SCALED: tl.constexpr) -> tl.tensor:
+def weights_of(
+    scores: tl.tensor, peak: tl.tensor, log_sum: tl.tensor, factor: tl.tensor, SCALED: tl.constexpr
+) -> tl.tensor:
     """exp(scores - peak) / 2**log_sum. A mask may hold the lowest float, and a peak that large would swallow the sum."""
     if SCALED:
         return tl.exp2((scores - peak) * LOG2_E - log_sum)
@@ -178,9 +184,7 @@ def weights_of(scores: tl.tensor, peak: tl.tensor, log_sum: tl.tensor, factor: t
 
 
 @triton.jit
-def dropped(
-    weights: tl.tensor, mask: tl.tuple, rows: tl.tensor, start_n: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
+def dropped(weights: tl.tensor, mask: tl.tuple, rows: tl.tensor, start_n: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """`rows` counts the queries of all heads."""
     blocks = (rows * tl.cdiv(keys, 8) + start_n // 8)[:, None] + tl.arange(0, weights.shape[1] // 8)[None, :]
     return interleave(drop_held_blocks(interleave(weights), mask, blocks))

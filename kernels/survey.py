@@ -53,7 +53,9 @@ def survey_kernel(
     inside = (rows < Q) & (columns < K)
     if bits is not None:
         words = tl.sum(tl.reshape((values != 0).to(tl.int32) << steps % 32, (SQUARE, SQUARE // 32, 32)), 2)
-        tl.store(pointers(bits, head, rows, square_n * (SQUARE // 32) + tl.arange(0, SQUARE // 32)[None, :]), words, rows < Q)
+        tl.store(
+            pointers(bits, head, rows, square_n * (SQUARE // 32) + tl.arange(0, SQUARE // 32)[None, :]), words, rows < Q
+        )
         shows, alters = _any(words != 0), _any(inside & (values == 0))
     else:
         values = values.to(tl.float32)
@@ -82,4 +84,6 @@ def survey(attn_mask: Tensor, keys: int, flags: Tensor, bits: Tensor | None) -> 
     unit = 8 if bits is None and all(n % 8 == 0 for n in (*outer, length)) else 1
     grid = batch * heads * flags.shape[2] * -(-keys // SQUARE.value)
     strides = [stride // unit for stride in outer]
-    launch.launch(survey_kernel, grid, attn_mask, strided(flags), strided(bits), *strides, last, heads, queries, keys, unit)
+    launch.launch(
+        survey_kernel, grid, attn_mask, strided(flags), strided(bits), *strides, last, heads, queries, keys, unit
+    )

@@ -62,7 +62,8 @@ def stock(query, keys, value, attn_mask=None, dropout_p=0.3, is_causal=False, sc
 
 
 def ours(dropout_p=0.3, key=KEY, **arguments):
-    return attend(**arguments, dropout_p=dropout_p, key=key.to(arguments["query"].device))
+    is_on_gpu = key is KEY and getattr(arguments["query"], "is_cuda", False)
+    return attend(**arguments, dropout_p=dropout_p, key=KEY.cuda() if is_on_gpu else key)
 
 
 def check(tensors, grad=None, wrap=lambda f: f, threads=1, **options):

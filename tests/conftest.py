@@ -192,6 +192,14 @@ def disabled_afterwards():
 
 
 @pytest.fixture
+def without_cudnn_attention():
+    """Older versions of torch give it any rate on sm_90. Newer ones give it only sixteenths."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@pytest.fixture
 def on_this_thread():
     """Autograd's own thread frees the last step's tensors during the next, and no profiler here would see it."""
     with torch.autograd.set_multithreading_enabled(False):

@@ -149,7 +149,9 @@ def added(attn_mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(attn_mask, bias, -torch.inf) if attn_mask.dtype is torch.bool else bias + attn_mask
 
 
-def attention_backward(drop: Drop, key: Tensor, softmax: Softmax, grad: Tensor, named: dict[str, Any]) -> dict[str, Tensor]:
+def attention_backward(
+    drop: Drop, key: Tensor, softmax: Softmax, grad: Tensor, named: dict[str, Any]
+) -> dict[str, Tensor]:
     """The gradients of query, keys, value, attn_mask and bias, which have four dimensions and one batch size."""
     inputs = named["query"], named["keys"], named["value"], added(named["attn_mask"], named["bias"])
     with without_autocast(grad):

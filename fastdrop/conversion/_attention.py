@@ -20,7 +20,9 @@ from fastdrop.sequential import FunctionalDropout, is_stock
 def fuses(dropout: Any, as_in_training: bool = False) -> bool:
     """Whether it drops something, and nobody would see that the weights never reach it."""
     is_plain = type(dropout) is FunctionalDropout or is_stock(dropout, (nn.Dropout, Dropout))
-    return is_plain and (dropout.training or as_in_training) and dropout.p > 0 and not getattr(dropout, "shared_dims", ())
+    return (
+        is_plain and (dropout.training or as_in_training) and dropout.p > 0 and not getattr(dropout, "shared_dims", ())
+    )
 
 
 def attend(
@@ -75,7 +77,11 @@ def _mpnet_written_out(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, bi
 
 
 def mpnet(
-    self: Any, hidden_states: Tensor, attention_mask: Any = None, position_bias: Any = None, output_attentions: Any = False
+    self: Any,
+    hidden_states: Tensor,
+    attention_mask: Any = None,
+    position_bias: Any = None,
+    output_attentions: Any = False,
 ) -> Any:
     if output_attentions or not fuses(self.dropout) or not _has_one_batch_dim(hidden_states):
         return NotImplemented
@@ -83,7 +89,11 @@ def mpnet(
 
 
 def unfused_mpnet(
-    self: Any, hidden_states: Tensor, attention_mask: Any = None, position_bias: Any = None, output_attentions: Any = False
+    self: Any,
+    hidden_states: Tensor,
+    attention_mask: Any = None,
+    position_bias: Any = None,
+    output_attentions: Any = False,
 ) -> Any:
     if not _has_one_batch_dim(hidden_states):
         return NotImplemented
@@ -118,12 +128,12 @@ def _deberta_fused(self: Any, q: Tensor, k: Tensor, v: Tensor, terms: int, mask:
     scores = torch.where(shown, scores, torch.finfo(q.dtype).min)
     # The class replaces a hidden score, where `attend` adds to it. That shows only in a row that hides every key.
     q = _by_head(self, q) * shown.any(-1, keepdim=True)
-    return attend(q, _by_head(self, k), _by_head(self, v), self.dropout, scores, scale=(q.shape[-1] * terms) ** -0.5), None
+    return attend(
+        q, _by_head(self, k), _by_head(self, v), self.dropout, scores, scale=(q.shape[-1] * terms) ** -0.5
+    ), None
 
 
-def _deberta_written_out(
-    self: Any, q: Tensor, k: Tensor, v: Tensor, terms: int, mask: Tensor, *rest: Any
-) -> tuple:
+def _deberta_written_out(self: Any, q: Tensor, k: Tensor, v: Tensor, terms: int, mask: Tensor, *rest: Any) -> tuple:
     divisor = torch.sqrt(torch.tensor(q.size(-1), dtype=torch.float) * terms)
     scores = torch.bmm(q, k.transpose(-1, -2) / divisor.to(q.dtype))
     relative = _relative_scores(self, q, k, terms, *rest)

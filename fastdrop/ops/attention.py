@@ -137,8 +137,12 @@ def _gpu_backend(drop: Drop, key: Operand, inputs: Operands) -> Backend:
         return _without_kernel(key, "torch.func and forward-mode AD need the reference backend")
     if obstacle := rule.obstacle(drop, query, (key, *inputs[1:])):
         return _without_kernel(key, obstacle)
-    if not all(t.dim() > 1 and t.numel() for t in inputs[:3]) or not rule.has_flash_kernel(query, value, _dtypes(inputs)[0]):
-        return _without_kernel(key, f"attention needs 16-bit operands that are not empty, at most {rule.WIDEST_HEAD} wide")
+    if not all(t.dim() > 1 and t.numel() for t in inputs[:3]) or not rule.has_flash_kernel(
+        query, value, _dtypes(inputs)[0]
+    ):
+        return _without_kernel(
+            key, f"attention needs 16-bit operands that are not empty, at most {rule.WIDEST_HEAD} wide"
+        )
     return Backend.TRITON
 
 

@@ -21,7 +21,9 @@ from fastdrop.runtime.plans import Plan, run
 def _dtypes(query: Tensor, keys: Tensor, value: Tensor, *terms: Operand) -> list[Any]:
     projections = [autocast_dtype(t, t) or t.dtype for t in (query, keys, value)]
     is_cast = [t is not None and t.is_floating_point() and t.dtype is not torch.float32 for t in terms]
-    return projections + [projections[0] if casts else getattr(t, "dtype", None) for t, casts in zip(terms, is_cast, strict=True)]
+    return projections + [
+        projections[0] if casts else getattr(t, "dtype", None) for t, casts in zip(terms, is_cast, strict=True)
+    ]
 
 
 def _plan_apart(key: Operand, p: float, *arguments: Any) -> Plan | None:

@@ -112,7 +112,15 @@ class Attention(Op):
 
 
 def plan(
-    key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, bias: Operand, softmax: Softmax, order: Dims
+    key: Operand,
+    p: float,
+    query: Tensor,
+    keys: Tensor,
+    value: Tensor,
+    attn_mask: Operand,
+    bias: Operand,
+    softmax: Softmax,
+    order: Dims,
 ) -> Plan:
     needs = needs_of(query=query, keys=keys, value=value, attn_mask=attn_mask, bias=bias)
     # With dropout torch saves tensors of its own, so a program may write to its inputs before backward, as to a cache.

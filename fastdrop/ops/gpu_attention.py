@@ -129,7 +129,9 @@ def _is_aligned(attn_mask: Operand, length: int) -> bool:
     if attn_mask is None or attn_mask.dtype is torch.bool:
         return True
     conditions = [attn_mask.shape[3] == length, attn_mask.stride(3) == 1, length % 8 == 0]
-    conditions += [attn_mask.stride(dim) % 8 == 0 for dim in range(3) if not private.is_known(attn_mask.shape[dim] == 1)]
+    conditions += [
+        attn_mask.stride(dim) % 8 == 0 for dim in range(3) if not private.is_known(attn_mask.shape[dim] == 1)
+    ]
     return all(map(private.is_known, conditions))
 
 

@@ -16,6 +16,7 @@ import fastdrop
 from benchmarks.measure import kept_bytes
 from fastdrop.conversion import FunctionalDropout, _table, add_rule, attend
 
+pytestmark = pytest.mark.usefixtures("without_cudnn_attention")
 P, HEADS = 0.25, 2
 SETTINGS = pytest.mark.parametrize(
     ("device", "dtype", "autocast"),

@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint
 import fastdrop
 from fastdrop.functional import scaled_dot_product_attention as attend
 
-pytestmark = [*GPU, pytest.mark.usefixtures("disabled_afterwards")]
+pytestmark = [*GPU, pytest.mark.usefixtures("disabled_afterwards", "without_cudnn_attention")]
 MASKED = pytest.mark.parametrize("mask", ["padding", "learned_and_padded"])
 
 
 def on_gpu(mask, dtype=torch.bfloat16, **sizes):
-    return {name: t.detach().cuda().requires_grad_(t.requires_grad) for name, t in case(dtype, mask, **sizes)[0].items()}
+    return {
+        name: t.detach().cuda().requires_grad_(t.requires_grad) for name, t in case(dtype, mask, **sizes)[0].items()
+    }
 
 
 def by_torch(query, keys, value, attn_mask, dropout_p=0.3):
@@ -138,12 +140,17 @@ def test_second_derivatives(mask):
         return grad
 
     found = results(penalty, tensors, torch.cos)[0]
-    torch.testing.assert_close(found, results(penalty, widen(tensors), torch.cos)[0], rtol=0.02, atol=0.02, check_dtype=False)
+    torch.testing.assert_close(
+        found, results(penalty, widen(tensors), torch.cos)[0], rtol=0.02, atol=0.02, check_dtype=False
+    )
 
 
 def test_inputs_of_other_ranks():
     tensors, _ = case(torch.bfloat16, "window")
-    check({name: t if name == "attn_mask" else t[0].detach().requires_grad_() for name, t in tensors.items()}, wrap=on("cuda"))
+    check(
+        {name: t if name == "attn_mask" else t[0].detach().requires_grad_() for name, t in tensors.items()},
+        wrap=on("cuda"),
+    )
 
 
 def test_more_heads_than_a_grids_second_axis_holds():

@@ -12,12 +12,17 @@ import fastdrop
 from benchmarks.host import peak_bytes
 from fastdrop.functional import scaled_dot_product_attention
 
-pytestmark = [pytest.mark.usefixtures("on_this_thread", "disabled_afterwards"), pytest.mark.torch_version]
+pytestmark = [
+    pytest.mark.usefixtures("on_this_thread", "disabled_afterwards", "without_cudnn_attention"),
+    pytest.mark.torch_version,
+]
 OURS = ["survey_kernel", "attention_kernel", "attention_query_kernel", "attention_keys_kernel"]
 
 
 def warm_step(mask=torch.bool, tokens=256, p=0.1, dtype=torch.bfloat16, attend=F.scaled_dot_product_attention):
-    inputs = [torch.empty(4, tokens, 8, 64, dtype=dtype, device="cuda").transpose(1, 2).requires_grad_() for _ in range(3)]
+    inputs = [
+        torch.empty(4, tokens, 8, 64, dtype=dtype, device="cuda").transpose(1, 2).requires_grad_() for _ in range(3)
+    ]
     attn_mask = mask and torch.empty(4, 1, tokens, tokens, dtype=mask, device="cuda")
     grad = torch.empty_like(inputs[0])
 
