@@ -1,6 +1,6 @@
-"""Flash attention with dropout: one kernel for forward, one for the query's gradient, and one for those of keys and value.
+"""Flash attention with dropout: a kernel for forward, one for the query's gradient, and one for the keys' and value's.
 
-Each result has one writer, so no atomic is needed, and the gradients are the same in every run. `scores.py` explains the
+Each result has one writer, so no atomic is needed, and every run gives the same gradients. `scores.py` explains the
 arguments. `moments` holds each query's highest score, and the binary logarithm of its sum of weights.
 """
 
@@ -42,7 +42,7 @@ kernel = triton.jit(do_not_specialize=["key_ptr", "key_value", "threshold", "sca
 
 @triton.jit
 def _own_queries(heads: tl.tensor, Q: tl.tensor, BLOCK_M: tl.constexpr, OFFSET: tl.constexpr) -> tl.tuple:
-    """This program's head, its first query, and its rows among those of all heads. Causal ones do their longest first."""
+    """This program's head, first query, and rows among those of all heads. The longest causal rows come first."""
     tiles = tl.cdiv(Q, BLOCK_M)
     matrix, start_m = tl.program_id(0) // tiles, (tiles - 1 - tl.program_id(0) % tiles) * BLOCK_M
     return (matrix // heads, matrix % heads), start_m, matrix.to(OFFSET) * Q + start_m + tl.arange(0, BLOCK_M)
@@ -81,7 +81,7 @@ def attention_kernel(
     acc = tl.zeros((BLOCK_M, padded(VALUE_WIDTH)), tl.float32)
     for first in range(0, K, SET * BLOCK_N):
         starts = first + tl.arange(0, SET) * BLOCK_N
-        count, remaining, masked = choose_tiles(masks[0], head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
+        count, remaining, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
         for _ in range(count):
             tile, is_masked, remaining = next_tile(remaining, masked)
             start_n = first + tile * BLOCK_N
@@ -161,7 +161,7 @@ def attention_query_kernel(
         acc = tl.zeros(q.shape, tl.float32)
         for first in range(0, K, SET * BLOCK_N):
             starts = first + tl.arange(0, SET) * BLOCK_N
-            count, visible, masked = choose_tiles(masks[0], head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
+            count, visible, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
             remaining = visible
             for _ in range(count):
                 tile, is_masked, remaining = next_tile(remaining, masked)
@@ -224,7 +224,7 @@ def attention_keys_kernel(
     for step in range(group * sets):
         member, first = step // sets, step % sets * (SET * BLOCK_M)
         head, starts = (shared_head[0], shared_head[1] * group + member), first + tl.arange(0, SET) * BLOCK_M
-        count, remaining, masked = choose_tiles(masks[0], head, (Q, K), starts, start_n, CAUSAL, BLOCK_M, BLOCK_N)
+        count, remaining, masked = choose_tiles(masks, head, (Q, K), starts, start_n, CAUSAL, BLOCK_M, BLOCK_N)
         for _ in range(count):
             tile, is_masked, remaining = next_tile(remaining, masked)
             offs_m = first + tile * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -292,7 +292,7 @@ def _launch(function: Any, drop: Drop, key: Tensor, softmax: Softmax, problem: P
         "VALUE_WIDTH": value_width,
         "CAUSAL": softmax.is_causal,
     }
-    named["SCALED"] = masks[2] is not None or masks[3] is not None or not named["factor"] > 0
+    named["SCALED"] = problem.attn_mask is not None or problem.bias is not None or not named["factor"] > 0
     named["OFFSET"] = offset_type(batch * heads * queries * tuning.cdiv(length, 8))
     named |= {
         "BLOCK_M": tile.queries,

@@ -1,7 +1,7 @@
 """What attention's three kernels share: which tiles of the scores they visit, and each tile's scores and dropout.
 
-An operand is a pointer and four strides, as `strided` gives them. `head` is (batch, head), and `lengths` is (queries, keys).
-`masks` is (flags, bits, attn_mask, bias), each an operand or None. `survey` makes the first two.
+An operand is a tensor of four dimensions, as `strided` gives it. `head` is (batch, head), and `lengths` is (queries,
+keys). `masks` is (flags, bits, attn_mask, bias), each an operand or None. `survey` makes the first two.
 
 The tensor cores give a thread two of each eight neighbouring scores, and one Philox block decides eight. So the keys of
 a tile are interleaved: in each 32, column 8g + 2t + e holds key 8t + 2g + e, and each thread then has whole blocks.
@@ -21,7 +21,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def strided(tensor: Any) -> tuple[Any, ...] | None:
-    """Triton compiles anew unless an integer stays a multiple of 16. Strides in bytes do so at every length."""
+    """The tensor, its outer strides in bytes, its last stride, and a row's length in bytes.
+
+    Triton compiles anew unless an integer stays a multiple of 16, and for aligned rows these do at every length.
+    """
     if tensor is None:
         return None
     *outer, last = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
@@ -43,15 +46,16 @@ def _widened(number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pointers(operand: tl.tuple, head: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    start = (
-        operand[0].to(tl.pointer_type(tl.int8)) + head[0].to(tl.int64) * operand[1] + head[1].to(tl.int64) * operand[2]
-    )
-    return (start + _widened(rows) * _widened(operand[3])).to(operand[0].dtype) + columns.to(tl.int64) * operand[4]
+    ptr, stride_b, stride_h, stride_m, stride_n, _ = operand
+    b, h = head
+    start = ptr.to(tl.pointer_type(tl.int8)) + b.to(tl.int64) * stride_b + h.to(tl.int64) * stride_h
+    return (start + _widened(rows) * _widened(stride_m)).to(ptr.dtype) + columns.to(tl.int64) * stride_n
 
 
 @triton.jit
 def row_length(operand: tl.tuple) -> tl.tensor:
-    return operand[5] // (operand[0].dtype.element_ty.primitive_bitwidth // 8)
+    ptr, _, _, _, _, row_bytes = operand
+    return row_bytes // (ptr.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
@@ -90,7 +94,7 @@ def interleave(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def choose_tiles(
-    flags: tl.tuple,
+    masks: tl.tuple,
     head: tl.tuple,
     lengths: tl.tuple,
     start_m: tl.tensor,
@@ -100,8 +104,10 @@ def choose_tiles(
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """Of the SET tiles that start here: how many are visible, which ones, and which ones need masking."""
+    flags, _, _, _ = masks
+    Q, K = lengths
     start_m, start_n = tl.broadcast(start_m, start_n)
-    is_visible, is_masked = (start_m < lengths[0]) & (start_n < lengths[1]), start_n + BLOCK_N > lengths[1]
+    is_visible, is_masked = (start_m < Q) & (start_n < K), start_n + BLOCK_N > K
     if CAUSAL:
         is_visible &= start_n < start_m + BLOCK_M
         is_masked |= start_n + BLOCK_N > start_m + 1
@@ -109,7 +115,7 @@ def choose_tiles(
         found = tl.zeros((SET,), tl.int8)
         for m in tl.static_range(0, BLOCK_M, SQUARE):
             for n in tl.static_range(0, BLOCK_N, SQUARE):
-                inside = (start_m + m < lengths[0]) & (start_n + n < lengths[1])
+                inside = (start_m + m < Q) & (start_n + n < K)
                 found |= tl.load(pointers(flags, head, (start_m + m) // SQUARE, (start_n + n) // SQUARE), inside, 0)
         is_visible &= found & SHOWS != 0
         is_masked |= found & ALTERS != 0
@@ -149,23 +155,25 @@ def scores_of(
     """Unless they are SCALED, `weights_of` multiplies them by the factor, which there costs nothing."""
     BLOCK_M: tl.constexpr = query.shape[0]
     BLOCK_N: tl.constexpr = keys.shape[0]
+    _, bits, attn_mask, bias = masks
+    Q, K = lengths
     rows, columns = offs_m[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
     scores = tl.dot(query, tl.trans(keys))
     if SCALED:
         scores *= factor
-    if masks[3] is not None:
-        scores += _term(masks[3], head, rows, columns, lengths[0])
-    if masks[2] is not None:
-        scores += _term(masks[2], head, rows, columns, tl.where(is_masked, lengths[0], 0))
+    if bias is not None:
+        scores += _term(bias, head, rows, columns, Q)
+    if attn_mask is not None:
+        scores += _term(attn_mask, head, rows, columns, tl.where(is_masked, Q, 0))
     masked = scores
     if is_masked:
-        if masks[1] is not None:
+        if bits is not None:
             words = start_n // 32 + tl.arange(0, BLOCK_N // 32)[None, :]
-            bits = tl.load(pointers(masks[1], head, rows, words), (rows < lengths[0]) & (words * 32 < lengths[1]), 0)
-            bits = bits[:, :, None] >> interleaved_keys(32)[None, None, :]
-            is_shown = tl.reshape(bits & 1 != 0, (BLOCK_M, BLOCK_N))
+            shown = tl.load(pointers(bits, head, rows, words), (rows < Q) & (words * 32 < K), 0)
+            shown = shown[:, :, None] >> interleaved_keys(32)[None, None, :]
+            is_shown = tl.reshape(shown & 1 != 0, (BLOCK_M, BLOCK_N))
         else:
-            ends = tl.minimum(rows + 1, lengths[1]) if CAUSAL else lengths[1]
+            ends = tl.minimum(rows + 1, K) if CAUSAL else K
             is_shown = interleaved_keys(BLOCK_N)[None, :] < ends - start_n
         masked = tl.where(is_shown, scores, float("-inf"))
     # This costs nothing. Through the branch alone Triton would not see that one product feeds the next.
@@ -176,7 +184,7 @@ def scores_of(
 def weights_of(
     scores: tl.tensor, peak: tl.tensor, log_sum: tl.tensor, factor: tl.tensor, SCALED: tl.constexpr
 ) -> tl.tensor:
-    """exp(scores - peak) / 2**log_sum. A mask may hold the lowest float, and a peak that large would swallow the sum."""
+    """exp(scores - peak) / 2**log_sum. They stay apart, as a peak at the lowest float would swallow the logarithm."""
     if SCALED:
         return tl.exp2((scores - peak) * LOG2_E - log_sum)
     else:

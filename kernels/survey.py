@@ -69,7 +69,7 @@ def survey_kernel(
 
 
 def empty_results(attn_mask: Tensor, keys: int) -> tuple[Tensor, Tensor | None]:
-    """The flags, and a boolean mask's bits. Their rows are padded to 16 bytes, so that a new length compiles nothing."""
+    """The flags, and a boolean mask's bits. Their rows are padded to 16 bytes, as `strided` wants."""
     batch, heads, queries, _ = attn_mask.shape
     squares = (queries + SQUARE.value - 1) // SQUARE.value, (keys + 16 * SQUARE.value - 1) // (16 * SQUARE.value) * 16
     flags = empty(attn_mask, (batch, heads, *squares), torch.int8)

@@ -18,12 +18,11 @@ from fastdrop.runtime.op import Operand
 from fastdrop.runtime.plans import Plan, run
 
 
-def _dtypes(query: Tensor, keys: Tensor, value: Tensor, *terms: Operand) -> list[Any]:
-    projections = [autocast_dtype(t, t) or t.dtype for t in (query, keys, value)]
-    is_cast = [t is not None and t.is_floating_point() and t.dtype is not torch.float32 for t in terms]
-    return projections + [
-        projections[0] if casts else getattr(t, "dtype", None) for t, casts in zip(terms, is_cast, strict=True)
-    ]
+def _dtype(tensor: Operand, query: Tensor, is_term: bool) -> Any:
+    if tensor is None or (is_term and tensor.dtype in (torch.bool, torch.float32)):
+        return None if tensor is None else tensor.dtype
+    source = query if is_term and tensor.is_floating_point() else tensor
+    return autocast_dtype(source, source) or source.dtype
 
 
 def _plan_apart(key: Operand, p: float, *arguments: Any) -> Plan | None:
@@ -35,10 +34,11 @@ def _plan_apart(key: Operand, p: float, *arguments: Any) -> Plan | None:
         return None
     decisions = [attention.decide(key, p, (query, keys, value, t), is_causal, scale, False) for t in (attn_mask, bias)]
     (backend, softmax, _), (for_bias, *_) = decisions
+    order = row_order(query, 4)
     if backend is for_bias is Backend.TRITON and rule.is_proven("attention", query, query.dtype):
-        return gpu_attention.plan(key, p, *arguments[:5], softmax, row_order(query, 4), copies=False)
+        return gpu_attention.plan(key, p, query, keys, value, attn_mask, bias, softmax, order, copies=False)
     if backend is for_bias is Backend.NATIVE and (attn_mask is None or attn_mask.dtype is bias.dtype):
-        return cpu_attention.plan(key, p, *arguments[:5], softmax, row_order(query, 4))
+        return cpu_attention.plan(key, p, query, keys, value, attn_mask, bias, softmax, order)
     return None
 
 
@@ -50,7 +50,9 @@ def plan(key: Operand, p: float, *arguments: Any) -> Plan:
             checks.tensor(name, tensor, query)
     if bias is not None and not bias.is_floating_point():
         raise TypeError(f"bias must have a floating-point dtype, not {bias.dtype}")
-    dtypes = _dtypes(*inputs)
+    dtypes = [_dtype(t, query, False) for t in (query, keys, value)] + [
+        _dtype(t, query, True) for t in (attn_mask, bias)
+    ]
     if any(t is not None and t.dtype is not dtype for t, dtype in zip(inputs, dtypes, strict=True)):
         return lambda key, p, *inputs: run(plan, key, p, tuple(map(cast, inputs, dtypes)), (is_causal, scale))
     if apart := _plan_apart(key, p, *arguments):

@@ -35,7 +35,7 @@ def _added(attn_mask: Any, bias: Any) -> Any:
 @traced.register
 @dataclass
 class Attention(Op):
-    """Its inputs have four dimensions, of which only attn_mask's and the bias's broadcast; keys and value may have fewer heads.
+    """Its inputs have four dimensions, and only attn_mask and the bias broadcast. Keys and value may have fewer heads.
 
     The output is in the Drop's order, and each gradient in its input's.
     """

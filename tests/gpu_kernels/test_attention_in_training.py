@@ -1,4 +1,4 @@
-"""The Triton attention kernels with the rest of PyTorch, on a GPU. null_gpu/test_attention_costs.py has who takes a call."""
+"""The Triton attention kernels with the rest of PyTorch, on a GPU."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The 16-bit values of the attention kernels as compiled. A case takes several seconds, so most wait for --exhaustive."""
+"""The 16-bit values of the attention kernels as compiled. A case takes seconds, so most wait for --exhaustive."""
 
 import importlib
 
