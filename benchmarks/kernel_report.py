@@ -31,7 +31,7 @@ Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TMEM_COLUMNS = 512  # sm_100's tensor memory, which holds the accumulators
-FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "lora", "attention")
+FAMILIES = ("elementwise", "bias", "norm", "linear", "conv", "lora")  # and "attention", on request
 
 
 def _layer_calls(kernels: Any, dtype: torch.dtype, other: int, activation: str | None) -> Calls:
@@ -128,6 +128,7 @@ def _row(
     return {
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,
+        "loop_spills": sum(opcode.startswith(("LDL", "STL")) for opcode in opcodes),
         "shared_bytes": shared_bytes,
         "tmem_columns": tmem_columns,
         "per_element": elements_per_thread and round(len(opcodes) / elements_per_thread, 1),
@@ -171,7 +172,7 @@ def _read(cubin: bytes, arch: int) -> sass.Code:
 
 def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
     """A row for each tile that a launcher may pick. Instructions are the main loop's, where that holds the mask."""
-    looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward", "attention"
+    looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
     for label, call in calls.items():
         for compiled, named in compile_tiles(arch, tf32, call):
             code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")
@@ -179,11 +180,14 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
             in_loop = metadata.name.startswith(looping) or dropped in ("source", "x", "grad")
             # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
             elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / metadata.num_warps
+            counted = (
+                code.softmax_loop if metadata.name.startswith("attention") else code.loop if in_loop else code.opcodes
+            )
             yield {
                 "kernel": f"triton {label}",
                 "function": metadata.name.removesuffix("_kernel"),
                 "tile": "x".join(map(str, tile)),
-                **_row(code, code.loop if in_loop else code.opcodes, elements, metadata.shared, metadata.tmem_size),
+                **_row(code, counted, elements, metadata.shared, metadata.tmem_size),
             }
 
 
@@ -200,20 +204,39 @@ def cuda_rows(arch: int) -> Iterator[Row]:
             }
 
 
+def torch_attention_rows(arch: int) -> Iterator[Row]:
+    """torch's memory-efficient kernels for bfloat16 at width 64. A thread has 32 scores of each tile."""
+    scope, half, chip = "N22PyTorchMemEffAttention", "10bfloat16_tE", "4arch4Sm80E"
+    names = {
+        "forward": f"_Z40fmha_cutlassF_bf16_aligned_64x64_rf_sm80{scope}15AttentionKernelIN7cutlass{half}NS1_{chip}"
+        "Lb1ELi64ELi64ELi64ELb1ELb1EE6ParamsE",
+        "backward": f"_Z49fmha_cutlassB_bf16_aligned_64x64_k64_dropout_sm80{scope}23AttentionBackwardKernelIN7cutlass"
+        f"{chip}NS1_{half}Lb1ELb1ELb1ELi64ELi64ELi64ELb0EE6ParamsE",
+    }
+    kernels = sass.read(Path(torch.__file__).parent / "lib/libtorch_cuda.so", arch, list(names.values()))
+    for label, name in names.items():
+        row = _row(kernels[name], kernels[name].softmax_loop, 32, 0, 0)
+        yield {"kernel": f"torch's efficient attention, {label}", "function": "fmha", "tile": "64x64", **row}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, choices=list(SHARED_BYTES), default=90)
-    parser.add_argument("--families", nargs="*", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--families", nargs="*", choices=(*FAMILIES, "attention"), default=FAMILIES)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32", "tf32"], default="bfloat16")
     parser.add_argument("--others", type=int, nargs="*", default=[16, 64, 1024], help="the layers' third dimensions")
     parser.add_argument("--activation")
+    parser.add_argument("--only", default="", metavar="REGEX", help="of the Triton calls, those whose names match")
+    parser.add_argument("--peer", action="store_true", help="also count torch's memory-efficient attention")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     tf32 = options.dtype == "tf32"
     dtype = torch.float32 if tf32 else getattr(torch, options.dtype)
     rows = list(cuda_rows(options.arch)) if native.has_cuda() else []
     for family in options.families:
-        rows += triton_rows(options.arch, tf32, family_calls(family, dtype, options.others, options.activation))
+        calls = family_calls(family, dtype, options.others, options.activation)
+        rows += triton_rows(options.arch, tf32, {name: calls[name] for name in calls if re.search(options.only, name)})
+    rows += torch_attention_rows(options.arch) if options.peer else []
     if options.json:
         print(json.dumps(rows))
         return

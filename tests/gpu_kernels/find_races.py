@@ -36,7 +36,7 @@ def products(family, dtype, other, activation, pattern):
     """Each distinct matrix kernel of the calls whose names match."""
     calls = family_calls(family, getattr(torch, dtype), [other], activation)
     return {
-        kernel: f"{name}, {dtype}, {activation}: {kernel.name} {[named[f'BLOCK_{axis}'] for axis in 'MCN']}"
+        kernel: f"{name}, {dtype}, {activation}: {kernel.name} {[named.get(f'BLOCK_{axis}') for axis in 'MCN']}"
         for name, call in calls.items()
         if re.search(pattern, name)
         for kernel, named in compile_tiles(90, dtype == "float32", call)

@@ -93,6 +93,18 @@ def test_the_largest_tiles_fit_in_shared_and_tensor_memory(arch, options):
     assert [row for row in rows if row["tmem_columns"] > TMEM_COLUMNS] == []
 
 
+@sampled(("arch", "mask"), [(90, "padded")], [80, 86, 90], ["padded", "causal", "learned"])
+@pytest.mark.slow
+@pytest.mark.torch_version
+def test_attentions_main_loops_spill_nothing_at_width_64(arch, mask):
+    rows = report(f"--arch {arch} --families attention --others 64 --only {mask}")
+    rows = [row for row in rows if row["function"].startswith("attention")]
+    assert len(rows) == 3
+    for row in rows:
+        assert row["tensor_cores"] and row["wide_loads"] and not row["loop_spills"], row
+        assert row["shared_bytes"] <= SHARED_BYTES[arch], row
+
+
 @pytest.mark.parametrize("role", sorted({*tuning._NARROW, *tuning._WIDE}))
 def test_the_smallest_chip_has_a_tile_for_every_product(role):
     chip = tuning.Chip(1, min(SHARED_BYTES.values()))

@@ -32,6 +32,7 @@ CASES = {
         ("lora", "bfloat16", 64, None, "from fp32 bfloat16"),
         ("lora", "float16", 32, None, "up's backward float32"),
     ],
+    "attention": [("attention", "bfloat16", 64, None, "padded")],
     "wide": [
         ("lora", "bfloat16", 128, None, "(forward|copy) bfloat16"),
         ("linear", "bfloat16", 1024, "relu", "last, grad_weight"),
@@ -45,7 +46,7 @@ EVERY_CASE = [
         ["linear", "conv", "lora"], ["bfloat16", "float16", "float32"], [16, 32, 64, 128], [None, "relu", "gelu"]
     )
     if family != "lora" or (dtype != "float32" and activation is None)
-]
+] + [("attention", dtype, width, None, "") for dtype in ("bfloat16", "float16") for width in (16, 32, 64, 128)]
 
 
 def find_races(cases, *options):
