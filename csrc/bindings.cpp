@@ -8,6 +8,7 @@
 #include "kernels.h"
 #include "launch.h"
 #include "narrow.h"
+#include "samples.h"
 #include "skip.h"
 
 namespace py = pybind11;
@@ -72,6 +73,12 @@ SkipJob make_skip(std::array<int64_t, 11> sizes, std::array<int, 2> codes, std::
           DType(codes[0]), Activation(codes[1]), {weight[0], weight[1]}, {x[0], x[1], x[2]}, {out[0], out[1], out[2]}};
 }
 
+// The sizes and the codes are in SamplesJob's order.
+SamplesJob make_samples(std::array<int64_t, 4> sizes, std::array<int, 4> codes, std::pair<uint64_t, double> rate) {
+  return {{}, {}, sizes[0], sizes[1], sizes[2], sizes[3], SamplesJob::Pass(codes[0]), SamplesJob::Weights(codes[1]),
+          DType(codes[2]), DType(codes[3]), rate.first, rate.second};
+}
+
 template <class AnyJob>
 Words words_of(const AnyJob& job) {
   static_assert(sizeof job % 8 == 0 && sizeof job <= 8 * kMostWords);
@@ -85,6 +92,7 @@ RateWords rate_at(size_t offset) { return {int(offset / 8), int(offset / 8 + 1)}
 RateWords rate_of(const Job&) { return rate_at(offsetof(Job, settings.threshold)); }
 RateWords rate_of(const NarrowJob&) { return rate_at(offsetof(NarrowJob, threshold)); }
 RateWords rate_of(const AttentionLaunch&) { return rate_at(offsetof(AttentionLaunch, planned.threshold)); }
+RateWords rate_of(const SamplesJob&) { return rate_at(offsetof(SamplesJob, threshold)); }
 RateWords rate_of(const SkipJob&) { return {}; }
 
 Launch on_gpu(Words words, int pointers, RateWords rate, std::vector<int> parameters, int device, uintptr_t function,
@@ -168,12 +176,14 @@ PYBIND11_MODULE(_C, module) {
   py::class_<AttentionLaunch>(module, "AttentionJob", py::module_local()).def(py::init(&make_attention));
   py::class_<NarrowJob>(module, "NarrowJob", py::module_local()).def(py::init(&make_narrow));
   py::class_<SkipJob>(module, "SkipJob", py::module_local()).def(py::init(&make_skip));
-  py::dict elementwise, narrow, skip, attention;
+  py::class_<SamplesJob>(module, "SamplesJob", py::module_local()).def(py::init(&make_samples));
+  py::dict elementwise, narrow, skip, samples, attention;
   for (const Build& build : builds()) {
     const CpuKernels kernels = build.kernels;
     elementwise[build.name] = launch_maker<Job>(6, kernels.elementwise);
     narrow[build.name] = launch_maker<NarrowJob>(NarrowJob::kOperands, kernels.narrow);
     skip[build.name] = launch_maker<SkipJob>(SkipJob::kOperands, kernels.skip);
+    samples[build.name] = launch_maker<SamplesJob>(SamplesJob::kOperands, kernels.samples);
     attention[build.name] = py::cpp_function([kernels](const AttentionLaunch& job, bool backward) {
       return callable({words_of(job), job.kOperands, rate_of(job), backward ? kernels.attention_backward : kernels.attention});
     });
@@ -181,6 +191,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("elementwise") = elementwise;
   module.attr("narrow") = narrow;
   module.attr("skip") = skip;
+  module.attr("samples") = samples;
   module.attr("attention") = attention;
 #ifdef FD_CUDA
   module.def("cuda_module", [](int device) { return Module(cuda::image(), device); });

@@ -120,8 +120,8 @@ template <int kValue>
 using Number = std::integral_constant<int, kValue>;
 
 // Calls f(in, out) with the numbers of the job's DTypes: equal ones, or float32 with a 16-bit type.
-template <class F>
-void with_types(const Settings& settings, F f) {
+template <class Typed, class F>
+void with_types(const Typed& settings, F f) {
   const auto tries = [&](auto in, auto out) {
     return int(settings.in_type) == in && int(settings.out_type) == out && (f(in, out), true);
   };

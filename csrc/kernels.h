@@ -10,20 +10,20 @@ namespace fastdrop {
 // All but the first throw std::bad_alloc if there is no room for scratch.
 struct CpuKernels {
   using Kernel = void(const void* block, int threads);
-  Kernel *elementwise, *narrow, *skip, *attention, *attention_backward;
+  Kernel *elementwise, *narrow, *skip, *attention, *attention_backward, *samples;
 };
 
 namespace portable {
-CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
-constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward, samples;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward, samples};
 }  // namespace portable
 namespace avx2 {
-CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
-constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward, samples;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward, samples};
 }  // namespace avx2
 namespace avx512 {
-CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward;
-constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward};
+CpuKernels::Kernel elementwise, narrow, skip, attention, attention_backward, samples;
+constexpr CpuKernels kKernels{elementwise, narrow, skip, attention, attention_backward, samples};
 }  // namespace avx512
 
 namespace cuda {

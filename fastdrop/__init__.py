@@ -20,6 +20,7 @@ from fastdrop.layers import (
     DropoutConv3d,
     DropoutLinear,
     LinearDropout,
+    ResidualDropPath,
 )
 from fastdrop.runtime.forcing import use_backend
 from fastdrop.runtime.key import new_key
@@ -38,6 +39,7 @@ __all__ = [
     "DropoutConv3d",
     "DropoutLinear",
     "LinearDropout",
+    "ResidualDropPath",
     "Sequential",
     "convert",
     "disable",

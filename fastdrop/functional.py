@@ -7,13 +7,13 @@ Every function takes these options:
 - `key`: a key from `new_key`, which fixes the mask. By default each call draws its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fastdrop.backends import reference
-from fastdrop.ops import attention, checks, conv, linear, lora, norm
+from fastdrop.ops import attention, checks, conv, drop_path, linear, lora, norm
 from fastdrop.ops.dropout import call as _dropout
 from fastdrop.ops.dropout import call_in_place as _dropout_in_place
 from fastdrop.runtime.drop import Backend, memory_order, probability
@@ -27,6 +27,7 @@ __all__ = [
     "dropout_lora",
     "keep_mask",
     "linear_dropout",
+    "residual_drop_path",
     "scaled_dot_product_attention",
 ]
 
@@ -128,6 +129,30 @@ def linear_dropout(
 ) -> Tensor:
     """dropout(activation(linear(x, weight, bias))) + residual."""
     return linear.call_after(key, p, training, (x, weight, bias, residual), (activation, shared_dims))
+
+
+def residual_drop_path(
+    branch: Callable[..., Tensor],
+    x: Tensor,
+    *per_sample: Tensor | None,
+    p: float = 0.1,
+    training: bool = True,
+    key: Tensor | None = None,
+) -> Tensor:
+    """x + drop_path(branch(x, *per_sample)), where `branch` runs only on the samples that may be kept.
+
+    It must treat samples apart. Each of `per_sample` is None, or has the samples along its first dimension, as x has.
+    """
+    checks.branch(branch)
+    p = probability(p)
+    p = p if training else 0.0
+    rows, residual, key = drop_path.split(key, p, x)
+    for index, values in enumerate(per_sample):
+        if values is not None:
+            checks.per_sample(f"per_sample[{index}]", values, x)
+    y = branch(rows, *[None if values is None else drop_path.take(key, p, values, rows) for values in per_sample])
+    checks.branch_result(y, rows)
+    return drop_path.merge(key, p, y, residual)
 
 
 def _padding(padding: _Size | str) -> tuple[_Size, str | None]:

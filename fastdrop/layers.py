@@ -1,9 +1,9 @@
-"""Linear and convolution layers with a dropout before or after them.
+"""Linear and convolution layers with a dropout before or after them, and a residual branch with a drop path.
 
-Each is its torch twin plus a child named `dropout`, which holds `p` and `training` and has no state.
+Each layer is its torch twin plus a child named `dropout`, which holds `p` and `training` and has no state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from fastdrop import functional
 from fastdrop.dropouts import Dropout, shared_dims_of
+from fastdrop.ops import checks
 from fastdrop.runtime import private
+from fastdrop.runtime.drop import probability
 from fastdrop.sequential import CONV, DROPOUTS, KINDS, LINEAR, OTHER, fused_conv, kind_of, layer_obstacle, with_own_code
 
 
@@ -171,3 +173,21 @@ class ConvDropout3d(_Conv, nn.Conv3d):
 
     _dropout_first = False
     forward = with_own_code(WithDropout.forward)
+
+
+class ResidualDropPath(nn.Module):
+    """x + drop_path(branch(x, *per_sample)), where `branch` runs only on the samples that may be kept.
+
+    The branch must treat samples apart, as a BatchNorm does not.
+    """
+
+    def __init__(self, branch: Callable[..., Tensor], p: float = 0.1) -> None:
+        super().__init__()
+        checks.branch(branch)
+        self.branch, self.p = branch, probability(p)
+
+    def forward(self, x: Tensor, *per_sample: Tensor | None) -> Tensor:
+        return functional.residual_drop_path(self.branch, x, *per_sample, p=self.p, training=self.training)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"

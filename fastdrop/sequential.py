@@ -35,10 +35,10 @@ from fastdrop.runtime.private import (
 # A step that works in place has the negative of its kind. OTHER runs its own code.
 OTHER, LINEAR, CONV, NORM, IDENTITY, DROPOUT, SHARED_DROPOUT, RELU, GELU, GELU_TANH, SILU = range(11)
 # Kinds of classes only, which `kind_of` resolves: another library's activation, then the steps that are no modules.
-ACTIVATION, FUNCTION, DROPOUT_CALL, SAMPLE_CALL = range(11, 15)
+ACTIVATION, FUNCTION, DROPOUT_CALL = range(11, 14)
 LAYERS = (LINEAR, CONV)
 ACTIVATIONS = {RELU: "relu", GELU: "gelu", GELU_TANH: "gelu_tanh", SILU: "silu"}
-_DROPOUTS = (DROPOUT, SHARED_DROPOUT, DROPOUT_CALL, SAMPLE_CALL)
+_DROPOUTS = (DROPOUT, SHARED_DROPOUT, DROPOUT_CALL)
 
 
 class FunctionalDropout:
@@ -54,19 +54,6 @@ class FunctionalDropout:
         return F.dropout(x, self.p, True)
 
 
-class SampleDropout:
-    """As a step, a module that is known to drop whole samples at the rate p and to scale the others."""
-
-    __slots__ = ("module", "p")
-    training = True
-
-    def __init__(self, module: nn.Module, p: float) -> None:
-        self.module, self.p = module, p
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.module(x)
-
-
 DROPOUTS = (*TWINS, *TWINS.values())
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MODULE_KINDS: dict[type, int] = {
@@ -77,8 +64,7 @@ _MODULE_KINDS: dict[type, int] = {
 }
 # The kind that a step of exactly this class has at best, and the forward that it then runs. Conversion adds other
 # libraries' activations, and their linear layers with an [inputs, outputs] weight, after checking their forward.
-KINDS = {**_MODULE_KINDS, FunctionType: FUNCTION, BuiltinFunctionType: FUNCTION}
-KINDS |= {FunctionalDropout: DROPOUT_CALL, SampleDropout: SAMPLE_CALL}
+KINDS = {**_MODULE_KINDS, FunctionType: FUNCTION, BuiltinFunctionType: FUNCTION, FunctionalDropout: DROPOUT_CALL}
 ACTIVATION_KINDS: dict[type, Callable[[Any], int]] = {}  # gives the kind of an instance
 FORWARDS = {cls: unpatched(cls) for cls in (*_MODULE_KINDS, nn.Sequential)}
 _CONV_FORWARDS = tuple(unpatched(cls, CONV_FORWARD) for cls in _CONVS)
@@ -107,7 +93,7 @@ def kind_of(step: Any, kind: int) -> int:
             return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
         if kind == ACTIVATION:
             return kind_of(step, IDENTITY) and ACTIVATION_KINDS[type(step)](step)
-        return DROPOUT if kind == DROPOUT_CALL else SHARED_DROPOUT
+        return DROPOUT
     cls, state = type(step), step.__dict__
     if state[FORWARD_HOOKS] or state[FORWARD_PRE_HOOKS] or state[BACKWARD_HOOKS] or state[BACKWARD_PRE_HOOKS]:
         return OTHER
@@ -256,11 +242,9 @@ def chain(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_d
         # The steps of a run keep the number of dimensions.
         if not isinstance(x, Tensor):
             continue
-        dims: Any = ()
-        if shared:
-            dims = tuple(range(1, x.dim())) if type(dropout) is SampleDropout else shared_dims_of(dropout, x.dim())
-            if dims is None:
-                continue
+        dims = shared_dims_of(dropout, x.dim()) if shared else ()
+        if dims is None:
+            continue
         p, done, added = dropout.p, last + 1, None
         if layer is None:
             if adds and _fits(residual, x):

@@ -29,6 +29,14 @@ def unpack_scale(scale_bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return scale_bits.to(tl.int64).to(tl.float64, bitcast=True).to(dtype)
 
 
+def rate_arguments(drop: Drop) -> dict[str, Any]:
+    return {
+        "key_value": -1,  # a plan puts the key here where the host knows it
+        "threshold": threshold(drop.p),
+        "scale_bits": struct.unpack("q", struct.pack("d", scale(drop.p)))[0],  # Triton would round a float to fp32
+    }
+
+
 def mask_arguments(drop: Drop, shape: Sequence[int], row_multiple: int) -> dict[str, Any]:
     """For a kernel whose tile rows start at multiples of `row_multiple` and run along memory."""
     runs = mask_runs(shape, drop) if drop.shared_dims else ((1, math.prod(shape)),)
@@ -39,9 +47,7 @@ def mask_arguments(drop: Drop, shape: Sequence[int], row_multiple: int) -> dict[
     else:
         grouping = BLOCKS if stride == 1 else REPEATED
     return {
-        "key_value": -1,  # a plan puts the key here where the host knows it
-        "threshold": threshold(drop.p),
-        "scale_bits": struct.unpack("q", struct.pack("d", scale(drop.p)))[0],  # Triton would round a float to fp32
+        **rate_arguments(drop),
         "runs": () if elementwise else runs,
         "GROUPING": grouping.value,
         "ACTIVATION": drop.activation,

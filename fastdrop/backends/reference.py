@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdrop.runtime.drop import Drop, scale, strides_in, threshold
+from fastdrop.runtime.drop import Drop, sample_threshold, scale, strides_in, threshold
 
 _WORD = 0xFFFFFFFF
 
@@ -42,6 +42,22 @@ def keep(drop: Drop, key: Tensor, shape: Sequence[int]) -> Tensor:
         position, count = position[..., None] + step * torch.arange(size, device=key.device), count * size
     decisions = keep_blocks(torch.arange((count + 7) // 8, device=key.device), drop.p, key)
     return decisions.flatten()[position.flatten()].reshape(sizes)
+
+
+def sample_table(p: float, key: Tensor, samples: int, rows: int) -> Tensor:
+    """[3, samples]: each sample's row, each row's sample, and whether each sample is kept."""
+    blocks, numbers = torch.arange(4, device=key.device), torch.arange(samples, device=key.device)
+    zero = torch.zeros_like(blocks)
+    words = torch.stack(philox((blocks, zero, zero, zero), (key & _WORD, (key >> 32) & _WORD)), 1).flatten()
+    below = words * samples >> 32
+    place = (numbers + below[1]) % samples
+    for turn in range(2, 16):
+        partner = (below[turn] - place) % samples
+        mixed = (torch.maximum(place, partner) ^ words[turn]) * 0x9E3779B9 & _WORD
+        place = torch.where((mixed ^ mixed >> 16) * 0xD2511F53 & 2**31 != 0, partner, place)
+    dropped = torch.full_like(key, samples) * sample_threshold(p) + words[0] >> 32
+    row = torch.where(torch.full_like(key, rows) == samples, numbers, place)  # `if` would guard on a symbolic size
+    return torch.stack([row, row.argsort(), (place < samples - dropped).long()])
 
 
 def activate(z: Tensor, activation: str | None) -> Tensor:

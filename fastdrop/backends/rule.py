@@ -19,6 +19,8 @@ from fastdrop.runtime.private import example_size
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 WIDEST_NORM = 8192  # a row must fit in registers
 UNMASKED_FROM = 2**18  # elements of a CPU's LoRA; with no mask to fuse, fewer gain too little from a backward of ours
+COMPILED_SKIPS_FROM = 0.05  # the rate; below it, a gather costs a compiled graph more than skipping saves
+FORK_FROM = {"cpu": 2**16, "cuda": 2**22}  # elements; with fewer, two passes cost less than a node in Python
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
 
@@ -103,6 +105,25 @@ def fuses_lora(drop: Drop, x: Tensor, down: Tensor, input_dtype: torch.dtype, ad
     family = "LoRA" if down.shape[0] <= NARROW else "high-rank LoRA"
     family = family if adapter_dtype is input_dtype else f"mixed {family}"
     return has_kernels(Linear(), x, down, input_dtype) and is_proven(family, x, input_dtype)
+
+
+def backend_for_samples(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | None) -> Backend:
+    """What orders and moves the samples of a drop path. On a GPU only Triton does."""
+    if not x.is_cuda or _obstacle(drop, x, (key, *others)) or private.is_transformed():
+        return backend_for(drop, key, x, *others)
+    if forced() is not Backend.REFERENCE and triton.why_not(x.device) is None and is_proven("samples", x):
+        return Backend.TRITON
+    return Backend.STOCK if key is None and forced() is None else Backend.REFERENCE
+
+
+def sums_gradients(x: Tensor) -> bool:
+    """Whether the pass that scatters a branch's gradient also adds the residual's."""
+    return _size(x) >= FORK_FROM[x.device.type]
+
+
+def scales_rows(backend: Backend, dtype: torch.dtype) -> bool:
+    """Whether a drop path's kernels take a LayerScale. Triton's add up its gradient in float32."""
+    return backend is Backend.NATIVE or dtype is not torch.float64
 
 
 def _masks_tiles(layer: Layer, dtype: torch.dtype, rows: int, columns: int, other: int) -> Method | None:

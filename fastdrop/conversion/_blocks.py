@@ -1,4 +1,4 @@
-"""Rules for the blocks of Hugging Face's transformers and diffusers, and of timm.
+"""Rules for the blocks of Hugging Face's transformers and diffusers.
 
 A block whose dropouts are all off runs its own forward, which costs the host less than a rule that fuses nothing.
 """
@@ -6,10 +6,10 @@ A block whose dropouts are all off runs its own forward, which costs the host le
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdrop.conversion._inlining import steps_of
-from fastdrop.sequential import FunctionalDropout, SampleDropout, chain, is_stock
+from fastdrop.sequential import FunctionalDropout, chain
 
 
 def vit_layer(self: Any, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
@@ -158,20 +158,6 @@ def opt_layer(
     h = self.final_layer_norm(x) if first else x
     x = chain(h, self.fc1, self.activation_fn, self.fc2, dropout, residual=x).view(shape)
     return x if first else self.final_layer_norm(x)
-
-
-def drop_path_steps(self: Any) -> tuple:
-    return (SampleDropout(self, self.drop_prob),) if self.scale_by_keep else ()
-
-
-def timm_block(self: Any, x: Tensor, attn_mask: Any = None, is_causal: bool = False) -> Any:
-    if is_stock(self.drop_path1, (nn.Identity,)) and not getattr(getattr(self.mlp, "drop2", None), "p", 0):
-        return NotImplemented
-    h = self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)
-    x = chain(h, self.ls1, *steps_of(self.drop_path1), residual=x)
-    scale, path = self.ls2, self.drop_path2
-    last = () if is_stock(scale, (nn.Identity,)) and is_stock(path, (nn.Identity,)) else (scale, *steps_of(path))
-    return chain(x, self.norm2, *steps_of(self.mlp), *last, residual=x)
 
 
 def resnet_block(self: Any, input_tensor: Tensor, temb: Any = None) -> Any:

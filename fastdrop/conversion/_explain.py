@@ -12,6 +12,7 @@ from torch import nn
 from fastdrop.conversion._convert import check_model, has_own_forward, own_class
 from fastdrop.conversion._inlining import steps_of
 from fastdrop.conversion._scanning import attention_rate, direct_calls, reads_p
+from fastdrop.conversion._skipping import Call, Scale, add_branch, obstacle, rate_of, scale_of
 from fastdrop.conversion._symbolic import Trace
 from fastdrop.conversion._symbols import LENGTHS, Symbol, real
 from fastdrop.conversion._table import Match, try_rules
@@ -31,7 +32,6 @@ from fastdrop.sequential import (
     OTHER,
     FunctionalDropout,
     Run,
-    SampleDropout,
     Sequential,
     chain,
     is_stock,
@@ -47,7 +47,7 @@ _ENABLE = {
 _NOT_CONVERTED = "The model is not converted, or only in part: this is what fastdrop.convert would make of it."
 _DROPOUT_NAME = re.compile("(Dropout|DropPath|DropBlock|StochasticDepth)([123]d)?$")
 _HOOKS = (private.FORWARD_HOOKS, private.FORWARD_PRE_HOOKS, private.BACKWARD_HOOKS, private.BACKWARD_PRE_HOOKS)
-_STATUSES = ("fused", "alone", "enabled", "stock", "off")
+_STATUSES = ("skips", "fused", "alone", "enabled", "stock", "off")
 
 _Use = tuple[str, str]  # a status and its detail
 # The uses of each dropout module, by its id. Under these two keys are instead the p and use of each FunctionalDropout,
@@ -59,7 +59,8 @@ _CALLS, _INLINED = "calls", "inlined"
 class Site(NamedTuple):
     """One use of a dropout.
 
-    `status` is "fused", "alone" (fastdrop's kernel by itself), "enabled" (reached by `enable`), "stock" or "off".
+    `status` is "skips" (a drop path whose branch runs only on the kept samples), "fused", "alone" (fastdrop's kernel by
+    itself), "enabled" (reached by `enable`), "stock" or "off".
     """
 
     name: str
@@ -85,6 +86,14 @@ class _Chain(NamedTuple):
     norm: Any = None
 
 
+class _Branch(NamedTuple):
+    """What one call of `add_branch` is given."""
+
+    steps: Sequence[Any]
+    path: Any
+    scale: Any
+
+
 def _covered(detail: str) -> _Use:
     """The use of a dropout that only `enable` reaches."""
     return ("enabled", detail) if is_enabled() else ("stock", f"{detail}; needs enable()")
@@ -104,6 +113,10 @@ def _change(step: Any) -> str | None:
         return "is parametrized or sharded" if cls in KINDS else None
     if kind >= FUNCTION or is_stock(step, (cls,)):
         return None
+    return _tampering(step, cls, kind)
+
+
+def _tampering(step: Any, cls: type, kind: int) -> str:
     if private.calls_are_intercepted():
         return "is under a global module hook"
     if any(vars(step)[hooks] for hooks in _HOOKS):
@@ -153,13 +166,29 @@ def _use(row: _Chain, run: Run) -> _Use:
     return "fused", "; ".join(["with " + ", ".join(partners), *blocked])
 
 
-def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int]) -> list[_Chain] | str:
+def _branch_use(row: _Branch) -> _Use:
+    taken_over = scale_of(row.scale)
+    partners = "with LayerScale, add" if taken_over else "with add"
+    if not (found := obstacle(row.steps if taken_over else (*row.steps, row.scale))):
+        return "skips", partners
+    module, reason = found
+    reason = reason or _tampering(module, type(module), KINDS.get(type(module), OTHER))
+    return "fused", f"{partners}; all samples run, as {_label(module)} {reason}"
+
+
+def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int]) -> list[_Chain | _Branch] | str:
     """Follows the rule with this module's settings, or names the one for which it leaves the module alone."""
-    rows: list[_Chain] = []
+    rows: list[_Chain | _Branch] = []
     asked: list[str] = []
 
     def record(x: Any, *steps: Any, residual: Any = None, norm: Any = None, compute_dtype: Any = None) -> Symbol:
         rows.append(_Chain(real(steps), residual is not None, real(norm)))
+        return Symbol(trace, "result")
+
+    def record_branch(x: Any, *steps: Any, path: Any, scale: Any = None, **form: Any) -> Symbol:
+        modules = [real(module) for step in steps for module in (step.modules if type(step) is Call else [step])]
+        scale = scale._replace(gamma=real(scale.gamma)) if type(scale) is Scale else real(scale)
+        rows.append(_Branch(modules, real(path), scale))
         return Symbol(trace, "result")
 
     def decide(length: int, symbol: Symbol, question: Any) -> Any:
@@ -175,6 +204,10 @@ def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int
 
     substitutes: dict[Any, Any] = {
         chain: record,
+        add_branch: record_branch,
+        rate_of: lambda path: rate_of(real(path), as_in_training=True),
+        Call: Call,
+        Scale: Scale,
         is_stock: lambda *operands: is_stock(*real(operands)),
         steps_of: steps,
         FunctionalDropout: lambda p: FunctionalDropout(real(p)),
@@ -215,7 +248,7 @@ class _Survey:
         if (is_sequential or match) and has_own_forward(module):
             return f"{stock.__name__} has a forward of its own"
         if is_sequential:
-            rows: list[_Chain] | str = [_Chain(list(private.children(module).values()))]
+            rows: list[_Chain | _Branch] | str = [_Chain(list(private.children(module).values()))]
         elif not match:
             return (
                 f"{stock.__name__} is skipped: {refusals[0]}" if refusals else f"{stock.__name__} is an unknown class"
@@ -228,12 +261,16 @@ class _Survey:
         if isinstance(rows, str):
             return rows
         for row in rows:
+            if isinstance(row, _Branch):
+                if rate_of(row.path, as_in_training=True):
+                    uses[id(row.path)].append(_branch_use(row))
+                continue
             for run in plan(row.steps, row.has_residual, row.norm, as_in_training=True):
                 step, use = row.steps[run.at], _use(row, run)
                 if type(step) is FunctionalDropout:
                     uses[_CALLS].append((step.p, use))
                 else:
-                    uses[id(step.module if type(step) is SampleDropout else step)].append(use)
+                    uses[id(step)].append(use)
         if not is_ours and own_class(module) is stock:
             self.unconverted |= bool(uses or match)
         return uses

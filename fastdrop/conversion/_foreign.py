@@ -1,7 +1,8 @@
-"""Other libraries' layers and activations that `chain` may fuse, once they are proven to be torch's functions."""
+"""Other libraries' layers and activations that a rule may fuse, once they are proven to be torch's functions."""
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdrop.conversion import _apart
 from fastdrop.conversion._proof import Mismatch, prove
+from fastdrop.conversion._skipping import SCALES
 from fastdrop.sequential import (
     ACTIVATION,
     ACTIVATION_KINDS,
@@ -48,6 +51,22 @@ _CLASSES: dict[tuple[str, str], tuple[Callable, Callable | None]] = {
         lambda self: GELU_TANH,
     ),
 }
+# The same for a LayerScale, with the name of its parameter.
+_BY_LAMBDA = lambda self, hidden_state: hidden_state * self.lambda1, "lambda1"
+_SCALES: dict[tuple[str, str], tuple[Callable, str]] = {
+    ("timm.layers.layer_scale", "LayerScale"): (
+        lambda self, x: NotImplemented if self.inplace else x * self.gamma,
+        "gamma",
+    ),
+    **{
+        (f"transformers.models.{model}.modeling_{model}", f"{prefix}LayerScale"): _BY_LAMBDA
+        for model, prefix in (
+            ("dinov2", "Dinov2"),
+            ("dinov2_with_registers", "Dinov2WithRegisters"),
+            ("dinov3_vit", "DINOv3ViT"),
+        )
+    },
+}
 
 
 def admit(cls: Any) -> list[Mismatch]:
@@ -70,3 +89,9 @@ def admit_imported() -> None:
     for module, name in _CLASSES:
         if (cls := getattr(sys.modules.get(module), name, None)) and cls not in KINDS:
             admit(cls)
+    for (module, name), (forward, parameter) in _SCALES.items():
+        if (cls := getattr(sys.modules.get(module), name, None)) and cls not in SCALES:
+            with suppress(Mismatch):  # it then runs its own code
+                prove(cls, forward)
+                FORWARDS[cls], SCALES[cls] = cls.forward, parameter
+    _apart.admit_imported()

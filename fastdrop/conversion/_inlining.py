@@ -17,11 +17,16 @@ def set_steps(cls: Any, stock: type, proof: Any, steps: Callable | None) -> None
         FORWARDS[cls], _INLINED[cls] = cls.forward, (stock, proof, steps)
 
 
-def steps_of(module: Any, as_in_training: bool = False) -> tuple[Any, ...]:
-    """The steps that calling the module would run, if it would do nothing else; otherwise the module itself."""
+def own_steps(module: Any, as_in_training: bool = False) -> tuple[Any, ...]:
+    """The steps that the module's forward would run, if it has no hook and would do nothing else; otherwise none."""
     entry = _INLINED.get(type(module))
-    if entry and (module.training or as_in_training) and not calls_are_intercepted() and kind_of(module, IDENTITY):
+    if entry and (module.training or as_in_training) and kind_of(module, IDENTITY):
         stock, proof, steps = entry
         if proof.replaced_method(stock, module) is None:
-            return steps(module) or (module,)
-    return (module,)
+            return steps(module)
+    return ()
+
+
+def steps_of(module: Any, as_in_training: bool = False) -> tuple[Any, ...]:
+    """The steps that calling the module would run, if it would do nothing else; otherwise the module itself."""
+    return (type(module) in _INLINED and not calls_are_intercepted() and own_steps(module, as_in_training)) or (module,)

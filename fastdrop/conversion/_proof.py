@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from fastdrop.conversion._bytecode import Unseen, instructions
 from fastdrop.conversion._checkpointing import without_checkpointing
 from fastdrop.conversion._inlining import steps_of
+from fastdrop.conversion._skipping import Call, Scale, add_branch, add_whole_branch, rate_of
 from fastdrop.conversion._symbolic import Trace, signature
 from fastdrop.conversion._symbols import ANY_KEYWORD, CONSTANTS, LENGTHS, Step, Symbol, show
 from fastdrop.sequential import FunctionalDropout, chain, is_stock
@@ -82,6 +83,10 @@ _UNFUSED: dict[Callable, Callable] = {
     is_stock: lambda module, types: False,
     steps_of: lambda module: (module,),
     FunctionalDropout: _unfused_dropout,
+    add_branch: add_whole_branch,
+    rate_of: lambda path: True,
+    Call: Call,
+    Scale: Scale,
 }
 
 
@@ -106,8 +111,8 @@ class _Path:
             return self.choose(key, LENGTHS, f"{symbol.text_} has <answer> items")
         return self.choose(key, (False, True), f"{symbol.text_} is true")
 
-    def trace(self, cls: type) -> Trace:
-        trace = Trace(cls, self.decide, _UNFUSED)
+    def trace(self, cls: type, follows_methods: bool) -> Trace:
+        trace = Trace(cls, self.decide, _UNFUSED, follows_methods)
         trace.absent = {question[1] for question, answer in self.answers.items() if question[0] == "none" and answer}
         return trace
 
@@ -167,20 +172,19 @@ def _difference(ours: list[Step], theirs: list[Step]) -> str | None:
 
 
 def _compare(
-    cls: type, assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
-) -> tuple[Trace, Trace, bool]:
-    """Raises Mismatch unless the two agree on this path. Returns their traces, and whether both gave a result."""
-    ours, theirs = path.trace(cls), path.trace(cls)
+    ours: Trace, theirs: Trace, assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
+) -> bool:
+    """Raises Mismatch unless the two agree on this path. Returns whether both gave a result."""
     wanted = _finish(ours, assumed, given, by_position)
     if wanted is NotImplemented:
         if len(ours.steps) > 1:
             raise path.mismatch(f"the rule {ours.steps[0].verb} {ours.steps[0].text} before it returns NotImplemented")
-        return ours, theirs, False
+        return False
     theirs.sums = ours.sums
     found = _finish(theirs, forward, given, by_position)
     rule_fails, class_fails = (isinstance(end, Exception) and "NoneType" in str(end) for end in (wanted, found))
     if theirs.absent and class_fails:
-        return ours, theirs, False  # no working model has None there
+        return False  # no working model has None there
     if theirs.absent and rule_fails:
         raise path.mismatch("its forward works and the rule fails")
     problem = _difference(ours.steps, theirs.steps)
@@ -189,7 +193,7 @@ def _compare(
             problem = f"{who} cannot be checked: it {outcome}"
     if problem:
         raise path.mismatch(problem)
-    return ours, theirs, ours.steps[-1].verb == "returns"
+    return ours.steps[-1].verb == "returns"
 
 
 def _leading(arguments: tuple[str, ...], given: list[str]) -> int:
@@ -227,8 +231,11 @@ def _passes_through(
     return words
 
 
-def prove(cls: Any, assumed: Callable) -> Proof:
-    """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented."""
+def prove(cls: Any, assumed: Callable, follows_methods: bool = True) -> Proof:
+    """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented.
+
+    Methods that both call need not be followed, which would multiply the paths.
+    """
     forward = without_checkpointing(cls.forward)
     if not isinstance(forward, FunctionType):
         raise Mismatch("its forward is not a Python function")
@@ -261,8 +268,8 @@ def prove(cls: Any, assumed: Callable) -> Proof:
         by_position = 0
         if is_decorated and path.choose(("by position",), (False, True), "arguments are passed by position"):
             by_position = _leading(arguments, given)
-        ours, theirs, agreed = _compare(cls, assumed, forward, path, given, by_position)
-        compared |= agreed
+        ours, theirs = path.trace(cls, follows_methods), path.trace(cls, follows_methods)
+        compared |= _compare(ours, theirs, assumed, forward, path, given, by_position)
         for origin, text in (ours.tested | theirs.tested).items():
             if origin not in required:
                 path.choose(("none", origin), (False, True), f"{text} is None")

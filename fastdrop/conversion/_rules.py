@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdrop import functional
 from fastdrop.runtime.private import canonical_mask, none_or_dtype
 from fastdrop.sequential import DROPOUTS, chain, is_stock
 
@@ -136,21 +135,3 @@ def timm_mlp_steps(self: Any) -> tuple:
 
 def timm_mlp(self: Any, x: Tensor) -> Tensor:
     return chain(x, *timm_mlp_steps(self))
-
-
-def drop_path(self: Any, x: Tensor) -> Any:
-    if not self.scale_by_keep:
-        return NotImplemented
-    return functional.dropout(x, self.drop_prob, shared_dims=tuple(range(1, x.dim())))
-
-
-def unfused_drop_path(self: Any, x: Tensor) -> Any:
-    if not self.scale_by_keep:
-        return NotImplemented
-    if self.drop_prob == 0.0:
-        return x
-    keep = 1 - self.drop_prob
-    mask = x.new_empty((x.shape[0],) + (1,) * (x.ndim - 1)).bernoulli_(keep)
-    if keep > 0.0:
-        mask.div_(keep)
-    return x * mask

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
-from fastdrop.conversion._bytecode import Unseen, scan
+from fastdrop.conversion._bytecode import Unseen, instructions, scan
 from fastdrop.conversion._symbols import ANY_KEYWORD, ANYONE, CONSTANTS, LENGTHS, SELF, Log, Symbol, real, show
 
 __all__ = ["LENGTHS", "Symbol", "Trace", "real", "signature"]
@@ -34,6 +34,7 @@ _QUERIES = (
 )
 # Functions of other files that are followed, because they call a method that they are given.
 _FOLLOWED = (("transformers.pytorch_utils", "apply_chunking_to_forward"),)
+_IGNORED = (("torchvision.utils", "_log_api_usage_once"),)  # they compute nothing
 
 signature: Callable[[Callable], inspect.Signature] = inspect.signature
 if sys.version_info >= (3, 14):  # annotations are evaluated on demand, and may name what only a type checker imports
@@ -52,6 +53,10 @@ class _Self(Symbol):
         member = next((vars(base)[name] for base in trace.cls.__mro__ if name in vars(base)), None)
         if isinstance(member, FunctionType):
             trace.methods[name] = member
+            if not trace.follows_methods:
+                method = super().__getattr__(name)
+                assigns = any(step.opname == "STORE_ATTR" for step in instructions(member.__code__).values())
+                return partial(method, self) if assigns else method
             return _Outside(trace, member, partial(trace.follow, member, self))
         if isinstance(member, property) and not self.lookup_:
             trace.properties[name] = member
@@ -117,13 +122,18 @@ class Trace(Log):
     """One run of a function as a method of `cls`.
 
     `decide(symbol, bool or len)` settles each branch. `substitutes` maps functions to what runs in their place.
+    Unless it `follows_methods`, a call of one is a step, which may change the module if the method assigns anything.
     """
 
     def __init__(
-        self, cls: type, decide: Callable[[Symbol, Callable], Any], substitutes: Mapping[Callable, Callable]
+        self,
+        cls: type,
+        decide: Callable[[Symbol, Callable], Any],
+        substitutes: Mapping[Callable, Callable],
+        follows_methods: bool = True,
     ) -> None:
         super().__init__(decide)
-        self.cls, self._substitutes = cls, substitutes
+        self.cls, self._substitutes, self.follows_methods = cls, substitutes, follows_methods
         self.queries = {f"<{id(function)}>" for function in _QUERIES}
         self.methods: dict[str, FunctionType] = {}
         self.properties: dict[str, property] = {}
@@ -202,6 +212,8 @@ class Trace(Log):
             return self._lists[id(value)][1]
         if isinstance(value, (FunctionType, type)) and value in self._substitutes:
             return self._substitutes[value]
+        if isinstance(value, FunctionType) and (value.__module__, value.__name__) in _IGNORED:
+            return lambda _: None
         if value is inspect.signature:
             return _signature
         if isinstance(value, FunctionType) and (

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fastdrop.conversion import _blocks, _foreign, _lora, _rules
+from fastdrop.conversion import _blocks, _foreign, _lora, _paths, _rules
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._proof import Mismatch, Proof, parameters, prove
+from fastdrop.dropouts import unpatched
 from fastdrop.ops import lora
 from fastdrop.runtime import private
 
@@ -22,6 +23,7 @@ class Rule(NamedTuple):
     # Under torch.compile on a GPU, the elements of input from which the rule still runs. Inductor fuses a converted
     # dropout module by itself, so a rule that only chains modules never does. One that replaces F.dropout always does.
     compiled_from: int | None = None
+    skips: bool = False  # then the class's methods may see only some samples, and must be as its library wrote them
 
 
 # A wide pattern is safe, because each class that matches is checked.
@@ -49,11 +51,9 @@ RULES = [
     Rule("transformers.models.*.WhisperDecoderLayer", _blocks.whisper_decoder_layer, compiled_from=0),
     Rule("transformers.models.*.OPTDecoderLayer", _blocks.opt_layer, compiled_from=0),
     Rule("diffusers.models.resnet.ResnetBlock2D", _blocks.resnet_block),
-    Rule("timm.models.vision_transformer.Block", _blocks.timm_block),
     Rule("timm.layers.*.Mlp", _rules.timm_mlp, steps=_rules.timm_mlp_steps),
-    Rule(
-        "timm.layers.*.DropPath", _rules.drop_path, _rules.unfused_drop_path, _blocks.drop_path_steps, compiled_from=0
-    ),
+    *[Rule(*fields, compiled_from=0) for fields in _paths.PATHS],
+    *[Rule(*fields, compiled_from=0, skips=True) for fields in _paths.BLOCKS],
 ]
 
 
@@ -92,10 +92,12 @@ def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
     if cls in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) and not private.has(private.TRANSFORMER_LAYERS):
         return None, refusals
-    for target, forward, assumes, steps, compiled_from in RULES:
+    for target, forward, assumes, steps, compiled_from, skips in RULES:
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
-                proof = prove(cls, assumes or forward)
+                proof = prove(cls, assumes or forward, follows_methods=not skips)
+                if skips and (patched := [name for name, _ in proof.methods if not unpatched(cls, name)]):
+                    raise Mismatch(f"its {patched[0]} is patched")
             except Mismatch as mismatch:
                 refusals.append(mismatch)
             else:

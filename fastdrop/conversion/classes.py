@@ -14,6 +14,7 @@ from typing import Any, NoReturn, SupportsIndex
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from fastdrop.conversion import _apart
 from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointing
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
@@ -107,6 +108,7 @@ def subclass(stock: Any, match: Match | None) -> type:
     _subclasses[stock]._fastdrop_match = match
     if match:
         set_steps(_subclasses[stock], stock, match.proof, match.steps)
+    _apart.admit(_subclasses[stock], stock)
     return _subclasses[stock]
 
 

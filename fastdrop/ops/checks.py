@@ -77,6 +77,23 @@ def residual(value: Tensor, x: Tensor, outputs: int | None = None) -> None:
         raise ValueError(f"residual has shape {tuple(value.shape)}, but the output has {tuple(shape)}")
 
 
+def branch(value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"branch must be callable, not {type(value).__name__}")
+
+
+def per_sample(name: str, value: Tensor, x: Tensor) -> None:
+    tensor(name, value, x)
+    if value.dim() == 0 or value.size(0) != x.size(0):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, but must start with the {x.size(0)} samples of x")
+
+
+def branch_result(value: Tensor, given: Tensor) -> None:
+    tensor("the result of branch", value, given)
+    if not given.is_nested and value.shape != given.shape:
+        raise ValueError(f"branch must keep the shape {tuple(given.shape)}, but returned {tuple(value.shape)}")
+
+
 def compute_dtype(dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise TypeError(f"compute_dtype must be one of {DTYPES}, not {dtype!r}")

@@ -92,7 +92,7 @@ def without_dropout(x: Tensor, activation: str | None, residual: Operand = None)
     return x if residual is None else x + residual
 
 
-def _stock(x: Tensor, p: float, shared_dims: Dims, inplace: bool = False) -> Tensor:
+def stock(x: Tensor, p: float, shared_dims: Dims, inplace: bool = False) -> Tensor:
     if not shared_dims:
         return F.dropout(x, p, True, inplace)
     noise = F.dropout(x.new_ones([1 if dim in shared_dims else size for dim, size in enumerate(x.shape)]), p)
@@ -107,7 +107,7 @@ def _in_torch_ops(drop: Drop, dtype: torch.dtype) -> Plan:
             return reference.elementwise(drop._replace(p=p), own_key(key, x.device), x, bias, residual, dtype)
         x = reference.activate(reference.add_bias(x, bias, drop.bias_dim), drop.activation)
         if drop.backend is Backend.STOCK:
-            x = _stock(x, p, drop.shared_dims)
+            x = stock(x, p, drop.shared_dims)
         else:
             x = fusable.dropout(x, own_key(key, x.device), p, drop.shared_dims, drop.order)
         return x if residual is None else x + residual
@@ -160,7 +160,7 @@ def plan_in_place(
         backend = rule.backend_for(drop, key, x)
         if backend is Backend.STOCK:
             checks.droppable(x)
-            return lambda key, p, x, residual: _stock(x, p, drop.shared_dims, inplace=True)
+            return lambda key, p, x, residual: stock(x, p, drop.shared_dims, inplace=True)
         order = memory_order(x)
         if backend is not Backend.REFERENCE and not private.is_traced() and x.stride() == strides_in(order, x.shape):
             return bind(Dropout(drop.over(order, backend), needs_of(x=x), x.dtype, x.dtype, in_place=True), x)

@@ -83,6 +83,17 @@ def threshold(p: float) -> int:
     return _THRESHOLD_AT_CALL if p == AT_CALL else int(p * 2.0**48 + 0.5)
 
 
+def sample_threshold(p: float) -> int:
+    """p * 2**32, rounded up so that a tenth of ten samples is a whole one."""
+    return (threshold(p) + 0xFFFF) >> 16
+
+
+def most_kept(samples: int, p: float) -> int:
+    """At least one, so that a branch always runs and its parameters get a gradient."""
+    share = sample_threshold(p)
+    return 1 if share == 2**32 else samples - samples * share // 2**32
+
+
 def scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 1.0 if p == AT_CALL else 0.0
 

@@ -22,6 +22,7 @@ LIBRARY = torch.library.Library("fastdrop", "FRAGMENT")
 _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     int: "int",
+    int | torch.SymInt: "SymInt",
     float: "float",
     float | None: "float?",
     str | None: "str?",

@@ -8,7 +8,7 @@ import torch
 
 from fastdrop import functional
 from fastdrop.backends.proof import OUT_OF_MEMORY, Verdict
-from fastdrop.ops import fusable
+from fastdrop.ops import drop_path, fusable
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Backend
 from fastdrop.runtime.key import own_key
 from fastdrop.selfcheck.verifying import Call, Calls, Operands, verify
@@ -114,6 +114,21 @@ def _skipping(new: Operands) -> Iterator[Call]:
     yield partial(functional.dropout_conv, x=new(6, 64, 16, 17), **layer, p=P, shared_dims=(2, 3))
 
 
+def _samples(new: Operands) -> Iterator[Call]:
+    """With a LayerScale beside float32, as under autocast; and long enough for a program to take several tiles."""
+
+    def block(x: torch.Tensor, factor: torch.Tensor, gamma: torch.Tensor, key: torch.Tensor | None) -> torch.Tensor:
+        rows, residual, key = drop_path.split(key, P, x)
+        return drop_path.merge(key, P, drop_path.take(key, P, factor, rows) * rows.to(factor.dtype), residual, gamma, 2)
+
+    def scaled(x: torch.Tensor, key: torch.Tensor | None) -> torch.Tensor:
+        return functional.residual_drop_path(torch.neg, x, p=P, key=key)
+
+    wide = partial(new, dtype=torch.float32)
+    yield partial(block, x=wide(11, 350, 96), factor=new(11, 350, 96), gamma=wide(96))
+    yield partial(scaled, x=new(37, 45))
+
+
 def _attention(new: Operands) -> Iterator[Call]:
     """The small scale gives every key enough weight for its mask bit to show."""
     for mask in ({"is_causal": True}, {"attn_mask": new(37, 45, trained=False) / 4}):
@@ -126,6 +141,7 @@ ON_GPU = {
     "CUDA elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
     "Triton elementwise": Family(Backend.TRITON, DTYPES, _elementwise, is_elementwise=True),
     "bits": Family(Backend.TRITON, (torch.float32,), _bits, is_elementwise=True),
+    "samples": Family(Backend.TRITON, SINGLE, _samples, is_elementwise=True),
     "norm": Family(Backend.TRITON, SINGLE, _norm),
     "bias": Family(Backend.TRITON, SINGLE, _bias),
     "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),
@@ -139,6 +155,7 @@ ON_GPU = {
 ON_CPU = {
     "elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
     "bias": Family(Backend.NATIVE, (torch.float32, torch.float64), _cpu_bias),
+    "samples": Family(Backend.NATIVE, SINGLE, _samples, is_elementwise=True),
     "narrow Linear": Family(Backend.NATIVE, DTYPES, _before_linear),
     "LoRA": Family(Backend.NATIVE, DTYPES, _lora),
     "mixed LoRA": Family(Backend.NATIVE, HALF, partial(_lora, mixed=True)),

@@ -41,6 +41,7 @@ from fastdrop.runtime.private.modules import (
     PARAMETERS,
     REPLICATE,
     calls_are_intercepted,
+    calls_are_only_named,
     canonical_mask,
     children,
     none_or_dtype,

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as _module
+from torch.utils.module_tracker import ModuleTracker
 
 from fastdrop.runtime.private.names import FUSING, find, missing, needs
 
@@ -45,6 +46,15 @@ def calls_are_intercepted() -> object:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+@needs(FUSING, otherwise=False)
+def calls_are_only_named() -> bool:
+    """Whether all that intercepts calls is the ModuleTracker by which FlopCounterMode names what it counts."""
+    hooks = [*_module._global_forward_hooks.values(), *_module._global_forward_pre_hooks.values()]
+    others = _module._global_backward_hooks or _module._global_backward_pre_hooks
+    is_traced = Module.__call__ is not Module._wrapped_call_impl
+    return not (is_traced or others) and all(type(getattr(hook, "__self__", None)) is ModuleTracker for hook in hooks)
 
 
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:

@@ -1,0 +1,183 @@
+"""`add_branch`, around which the rules for blocks with a drop path are written."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastdrop.conversion._apart import first_mixing
+from fastdrop.conversion._inlining import own_steps
+from fastdrop.ops import drop_path
+from fastdrop.runtime.private import calls_are_intercepted, calls_are_only_named
+from fastdrop.sequential import IDENTITY, is_stock, kind_of
+
+# Other libraries' LayerScale classes, once they are proven, with the name of the parameter that they multiply by.
+SCALES: dict[type, str] = {}
+
+# The arguments that broadcast against attention's [batch, heads, queries, width or keys]. So only one with four
+# dimensions can be per sample. With fewer, Hugging Face's mask means one thing to flash attention and another to sdpa.
+_BROADCAST = ("attn_mask", "rope", "shared_rel_pos_bias", "position_embeddings")
+_BATCHED = (*_BROADCAST, "attention_mask")
+
+
+class Rate(NamedTuple):
+    """The step of a module that is known to be a drop path."""
+
+    p: float
+    scales: bool = True
+
+
+class Call(NamedTuple):
+    """A step `function(x, **options)`, which calls no modules but these. It must treat samples apart if they do."""
+
+    function: Callable[..., Any]
+    modules: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class Scale(NamedTuple):
+    """A LayerScale that is a bare parameter of `rank` dimensions: `apply(y)` multiplies y by it along `dim`."""
+
+    gamma: Any
+    apply: Callable[[Any], Any]
+    dim: int = -1
+    rank: int = 1
+
+
+def rate_of(path: Any, as_in_training: bool = False) -> Rate | None:
+    """None unless calling the module would drop samples, and do nothing else."""
+    if calls_are_intercepted() and not calls_are_only_named():
+        return None
+    steps = own_steps(path, as_in_training)
+    return steps[0] if steps and type(steps[0]) is Rate and steps[0].p else None
+
+
+def scale_of(scale: Any) -> Scale | None:
+    """None unless the sum's kernel may take this one over."""
+    if type(scale) is Scale:
+        return scale if isinstance(scale.gamma, Tensor) else None
+    name = SCALES.get(type(scale))
+    if name is None or not kind_of(scale, IDENTITY) or scale.__dict__.get("inplace"):
+        return None
+    return Scale(getattr(scale, name), scale)
+
+
+def obstacle(steps: Sequence[Any]) -> tuple[Any, str | None] | None:
+    """As `first_mixing`. A step that is a function is the rule's own."""
+    for step in steps:
+        for module in step.modules if type(step) is Call else (step,) if isinstance(step, nn.Module) else ():
+            if found := first_mixing(module):
+                return found
+    return None
+
+
+def _is_understood(name: str, value: Any, samples: int) -> bool:
+    """Whether it is certain that this argument is shared, or that it is per sample."""
+    if isinstance(value, (tuple, list)):
+        return all([_is_understood(name, item, samples) for item in value])  # noqa: C419  # for older Dynamo
+    if not isinstance(value, Tensor):
+        return value is None or isinstance(value, (int, float, str))
+    if value.dim() == 4:
+        return name in _BATCHED and (value.shape[0] == 1 or value.shape[0] == samples)
+    return value.dim() == 0 or (value.dim() < 4 and name in _BROADCAST)
+
+
+def _can_skip(x: Tensor, steps: Sequence[Any]) -> bool:
+    for step in steps:
+        for name, value in step.options.items() if type(step) is Call else ():
+            if value is not None and not _is_understood(name, value, x.shape[0]):
+                return False
+    return x.dim() > 2 and obstacle(steps) is None
+
+
+def _taken(value: Any, key: Any, p: float, rows: Tensor) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)([_taken(item, key, p, rows) for item in value])
+    is_per_sample = isinstance(value, Tensor) and value.dim() == 4 and value.shape[0] != 1
+    return drop_path.take(key, p, value, rows) if is_per_sample else value
+
+
+def _run(x: Any, steps: Sequence[Any], key: Any = None, p: float = 0.0) -> Any:
+    """With a key, x holds the rows that it picked."""
+    rows = x
+    for step in steps:
+        if type(step) is not Call:
+            x = step(x)
+        elif key is None:
+            x = step.function(x, **step.options)
+        else:
+            x = step.function(x, **{name: _taken(value, key, p, rows) for name, value in step.options.items()})
+    return x
+
+
+def _scaled(y: Any, scale: Any) -> Any:
+    return y if scale is None else scale.apply(y) if type(scale) is Scale else scale(y)
+
+
+def add_whole_branch(
+    x: Any,
+    *steps: Any,
+    path: Any,
+    scale: Any = None,
+    channels_first: bool = False,
+    shortcut: Any = None,
+    form: str = "x + y",
+) -> Any:
+    """What `add_branch` computes, with every module called. This is what a rule is checked as."""
+    y = _scaled(_run(x, steps), scale)
+    y = path(y.permute(0, 3, 1, 2) if channels_first else y)
+    x = x if shortcut is None else shortcut(x)
+    if form == "y += x":
+        y += x
+        return y
+    return x + y if form == "x + y" else y + x
+
+
+def _fits(scale: Scale, y: Tensor) -> bool:
+    gamma = scale.gamma
+    is_alike = gamma.is_floating_point() and gamma.dim() == scale.rank and gamma.device == y.device
+    return is_alike and gamma.shape[0] == gamma.numel() == y.shape[scale.dim]
+
+
+def add_branch(
+    x: Any,
+    *steps: Any,
+    path: Any,
+    scale: Any = None,
+    channels_first: bool = False,
+    shortcut: Any = None,
+    form: str = "x + y",
+) -> Any:
+    """shortcut(x) + path(scale(steps(x))). The steps see only the samples that may be kept, if nobody could tell.
+
+    `channels_first` permutes an image after the scale. `form` is the sum as the block writes it, with y for the
+    branch: "x + y", "y + x" or "y += x". Strides and dtype follow from that.
+    """
+    rate = rate_of(path)
+    if rate is None or not isinstance(x, Tensor) or x.is_nested:
+        options = {"channels_first": channels_first, "shortcut": shortcut, "form": form}
+        return add_whole_branch(x, *steps, path=path, scale=scale, **options)  # type: ignore[arg-type]
+    p, taken_over = rate.p, scale_of(scale)
+    rows, residual, key = x, x, None
+    if _can_skip(x, steps if taken_over else (*steps, scale)):
+        rows, residual, key = drop_path.split(None, p, x)
+    y, gamma, dim = _run(rows, steps, key, p), None, 0
+    if taken_over and _fits(taken_over, y):
+        gamma, dim = taken_over.gamma, 1 if channels_first else taken_over.dim % y.dim()
+    else:
+        y = _scaled(y, scale)
+    if channels_first:
+        y = y.permute(0, 3, 1, 2)
+    if shortcut is not None and not is_stock(shortcut, (nn.Identity,)):
+        residual = shortcut(x)
+    if y.shape != (shape := (rows.shape[0], *residual.shape[1:])) or residual.shape[0] != x.shape[0]:
+        y, residual = _broadcast(y, residual, shape, x.shape[0])
+    out = drop_path.merge(key, p, y, residual, gamma, dim, "SCALED" if rate.scales else "KEPT", form != "x + y")
+    return out if form != "y += x" else out.to(y.dtype if gamma is None else torch.promote_types(y.dtype, gamma.dtype))
+
+
+def _broadcast(y: Tensor, residual: Tensor, shape: Sequence[int], samples: int) -> tuple[Tensor, Tensor]:
+    """The kernels trust that both terms have whole samples of one shape."""
+    sample = torch.broadcast_shapes(y.shape, shape)[1:]
+    return y.expand(shape[0], *sample), residual.expand(samples, *sample)
