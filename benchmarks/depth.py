@@ -32,7 +32,7 @@ class Size(NamedTuple):
     memory: str  # what is counted
 
 
-SIZES = {"cpu": Size(32, 64, 4, "kept"), "cuda": Size(64, 224, 1, "peak")}
+SIZES = {"cpu": Size(32, 64, 4, "kept"), "cuda": Size(128, 224, 1, "peak")}
 
 
 def _timm(name: str, **options: Any) -> nn.Module:
@@ -147,7 +147,7 @@ def compare(name: str, options: argparse.Namespace) -> list[dict[str, object]]:
 def main() -> None:
     parser = option_parser(__doc__, "cpu", 5)
     parser.add_argument("--compile", action="store_true", help="also run both under torch.compile, which takes minutes")
-    parser.add_argument("--batch", type=int, help="in place of 32 on a CPU and 64 on a GPU")
+    parser.add_argument("--batch", type=int, help="in place of 32 on a CPU and 128 on a GPU")
     parser.add_argument("--rate", type=float, help="in place of each recipe's")
     options = parser.parse_args()
     if importlib.util.find_spec("nullgpu"):  # it has no plans for cuDNN's attention, nor NVRTC for timm's initialiser

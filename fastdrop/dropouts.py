@@ -101,7 +101,7 @@ def forward(self: Any, input: Any) -> Any:
     stock = type(self).forward
     if self.training and isinstance(input, Tensor):
         if stock is _ELEMENTWISE:
-            return functional.dropout(input, self.p, True, self.inplace)
+            return input if self.p == 0 else functional.dropout(input, self.p, True, self.inplace)
         if stock in _CHANNELWISE and (dims := _CHANNELWISE[stock].get(input.dim())):
             return functional.dropout(input, self.p, True, self.inplace, shared_dims=dims)
     return stock(self, input)

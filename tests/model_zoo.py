@@ -133,7 +133,7 @@ def lora(base=None, **config):
 
 def timm_vit():
     vit = pytest.importorskip("timm").models.VisionTransformer
-    model = vit(8, 4, num_classes=3, embed_dim=16, depth=2, num_heads=2, proj_drop_rate=P, drop_path_rate=P)
+    model = vit(8, 4, num_classes=3, embed_dim=16, depth=2, num_heads=2, proj_drop_rate=P)
     return Case(model, {"x": torch.randn(8, 3, 8, 8)})
 
 
@@ -180,7 +180,7 @@ CASES = {
     "resnet_block": (resnet_block, (0, 0, 0, 0)),
     "llama_lora": (lora, (0, 0, 0, 0)),
     "bert_lora": (lambda: lora(bert(), target_modules=["query", "dense"]), (1, 0, 0, 2)),
-    "timm_vit": (timm_vit, (8, 2, 0, 0)),
+    "timm_vit": (timm_vit, (5, 2, 0, 0)),
     "timm_mlp_norm": (lambda: timm_mlp(norm_layer=nn.LayerNorm), (0, 0, 2, 0)),
     "timm_mlp_conv": (lambda: timm_mlp(use_conv=True), (1, 0, 0, 0)),
     "torchvision_vit": (torchvision_vit, (3, 1, 0, 0)),
@@ -210,8 +210,6 @@ def with_fastdrop_masks(case):
     for module in case.model.modules():
         if type(module) in TWINS:
             masked(module, module.p, lambda x, module=module: shared_dims_of(module, x.dim()))
-        elif type(module).__name__ == "DropPath":
-            masked(module, module.drop_prob, lambda x: tuple(range(1, x.dim())))
         elif (
             type(module).__name__.endswith(("EncoderLayer", "DecoderLayer"))
             and type(getattr(module, "dropout", 0)) is float

@@ -52,7 +52,8 @@ OURS = {name for path in SOURCES for name in defined(path.read_text())} | {path.
 OURS |= {"_fastdrop_converted", "_fastdrop_match", "_copy", "_call", "_trace", "_value"}  # in strings
 OF_PYTHON = {"_abc_impl", "_getframe", "_make", "_replace", "_asdict", "_fields", "_NONE"}
 # Keys that are only overridden, or read with a default, so that nothing happens where they are missing.
-OPTIONAL = {"_old_forward", "_original_forward"}
+OPTIONAL = {"_old_forward", "_original_forward", "_attn_implementation"}
+OPTIONAL |= {"_attn"}  # timm's, in a rule that is refused where it is missing
 OPTIONAL_IN_PRIVATE = {"_region_activation_memory_budget", "_replicate_for_data_parallel"}
 LISTED = [path for paths in names.NEEDS.values() for path in paths]
 LISTED += ["torch._C._data_address"] * hasattr(torch.Tensor, "const_data_ptr")  # listed only where it is used

@@ -5,13 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from drop_path_oracle import P, masked
 from model_zoo import Case
 from torch import nn
 
 import fastdrop
-from fastdrop.backends import reference
-
-P = 0.4
 
 
 def _timm(module, cls, side=16, **options):
@@ -118,17 +116,11 @@ def set_rate(model, p):
         setattr(path, rate_name(path), p)
 
 
-def kept(p, key, samples):
-    return reference.sample_table(p, key.cpu(), samples, samples)[2].bool().to(key.device)
-
-
 def _drop(path, x):
     p = getattr(path, rate_name(path))
     if not (path.training and p):
         return x
-    weight = 1 / (1 - p) if p < 1 and getattr(path, "scale_by_keep", True) else 1
-    mask = kept(p, fastdrop.new_key(x.device), len(x)).double() * weight
-    return x * mask.to(x.dtype).reshape(-1, *[1] * (x.dim() - 1))
+    return masked(x, p, fastdrop.new_key(x.device), getattr(path, "scale_by_keep", True))
 
 
 def with_fastdrop_decisions(case):

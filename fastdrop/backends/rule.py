@@ -19,8 +19,8 @@ from fastdrop.runtime.private import example_size
 BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as a launch
 WIDEST_NORM = 8192  # a row must fit in registers
 UNMASKED_FROM = 2**18  # elements of a CPU's LoRA; with no mask to fuse, fewer gain too little from a backward of ours
-COMPILED_SKIPS_FROM = 0.05  # the rate; below it, a gather costs a compiled graph more than skipping saves
-FORK_FROM = {"cpu": 2**16, "cuda": 2**22}  # elements; with fewer, two passes cost less than a node in Python
+SKIPS_FROM = 0.05  # a drop path's rate; below it, skipping saves less than any pass that it adds
+FORK_FROM = {"cpu": 2**16, "cuda": 2**24}  # elements; with fewer, a pass saved is shorter than a node in Python
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 
 

@@ -2,13 +2,13 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from fastdrop.dropouts import unpatched
-from fastdrop.runtime.private import children
+from fastdrop.runtime.private import MODULES
 from fastdrop.sequential import FORWARDS, IDENTITY, KINDS, LAYERS, NORM, kind_of
 
 _HUGGING_FACE = "beit convnext convnextv2 data2vec_vision dinov2 dinov2_with_registers dinov3_convnext dinov3_vit swin"
@@ -95,22 +95,24 @@ def admit_imported() -> None:
                 admit(value, value)
 
 
-def first_mixing(module: Any) -> tuple[Any, str | None] | None:
-    """The first module in this tree that could mix samples or see that some are missing, with any reason of its own.
+def first_mixing(modules: Iterable[Any]) -> tuple[Any, str | None] | None:
+    """The first module in these trees that could mix samples or see that some are missing, and why.
 
     The reason is None where something was done to the module, such as adding a hook.
     """
-    known = _known.get(type(module))
-    if known is None:
-        return module, "is not known to treat samples apart"
-    stock, forward, kind, setting = known
-    if stock.forward is not forward:
-        return module, "has a patched forward"
-    if not kind_of(module, kind):
-        return module, None
-    if setting is not None and (reason := setting(module)):
-        return module, reason
-    for child in children(module).values():
-        if child is not None and (found := first_mixing(child)):
+    for module in modules:
+        known = _known.get(type(module))
+        if known is None:
+            if module is None:
+                continue
+            return module, "is not known to treat samples apart"
+        stock, forward, kind, setting = known
+        if stock.forward is not forward:
+            return module, "has a patched forward"
+        if not kind_of(module, kind):
+            return module, None
+        if setting and (reason := setting(module)):
+            return module, reason
+        if (inner := getattr(module, MODULES)) and (found := first_mixing(inner.values())):
             return found
     return None

@@ -10,7 +10,7 @@ from fastdrop.conversion._apart import first_mixing
 from fastdrop.conversion._inlining import own_steps
 from fastdrop.ops import drop_path
 from fastdrop.runtime.private import calls_are_intercepted, calls_are_only_named
-from fastdrop.sequential import IDENTITY, is_stock, kind_of
+from fastdrop.sequential import DROPOUTS, IDENTITY, is_stock, kind_of
 
 # Other libraries' LayerScale classes, once they are proven, with the name of the parameter that they multiply by.
 SCALES: dict[type, str] = {}
@@ -65,11 +65,10 @@ def scale_of(scale: Any) -> Scale | None:
 
 def obstacle(steps: Sequence[Any]) -> tuple[Any, str | None] | None:
     """As `first_mixing`. A step that is a function is the rule's own."""
+    modules: list[Any] = []
     for step in steps:
-        for module in step.modules if type(step) is Call else (step,) if isinstance(step, nn.Module) else ():
-            if found := first_mixing(module):
-                return found
-    return None
+        modules += step.modules if type(step) is Call else (step,) if isinstance(step, nn.Module) else ()
+    return first_mixing(modules)
 
 
 def _is_understood(name: str, value: Any, samples: int) -> bool:
@@ -98,17 +97,32 @@ def _taken(value: Any, key: Any, p: float, rows: Tensor) -> Any:
     return drop_path.take(key, p, value, rows) if is_per_sample else value
 
 
-def _run(x: Any, steps: Sequence[Any], key: Any = None, p: float = 0.0) -> Any:
-    """With a key, x holds the rows that it picked."""
-    rows = x
+def _run(x: Any, steps: Sequence[Any]) -> Any:
     for step in steps:
-        if type(step) is not Call:
-            x = step(x)
-        elif key is None:
-            x = step.function(x, **step.options)
-        else:
-            x = step.function(x, **{name: _taken(value, key, p, rows) for name, value in step.options.items()})
+        x = step.function(x, **step.options) if type(step) is Call else step(x)
     return x
+
+
+def _run_on_rows(rows: Tensor, steps: Sequence[Any], key: Any, p: float) -> Tensor:
+    """No module here has a hook, so each is spared `__call__`. That pays for the host's time in finding it out."""
+    x = rows
+    for step in steps:
+        if type(step) is Call:
+            options = step.options
+            for name, value in step.options.items():
+                if key is not None and isinstance(value, (Tensor, tuple, list)):
+                    options = {**options, name: _taken(value, key, p, rows)}
+            x = step.function(x, **options)
+        elif not isinstance(step, nn.Module):
+            x = step(x)
+        elif type(step) is not nn.Identity:
+            inner = own_steps(step)
+            x = _run_on_rows(x, inner, None, p) if inner and not _has_dropout(inner) else step.forward(x)
+    return x
+
+
+def _has_dropout(steps: Sequence[Any]) -> bool:
+    return any([type(step) in DROPOUTS and step.p != 0 for step in steps])  # noqa: C419
 
 
 def _scaled(y: Any, scale: Any) -> Any:
@@ -158,26 +172,32 @@ def add_branch(
     if rate is None or not isinstance(x, Tensor) or x.is_nested:
         options = {"channels_first": channels_first, "shortcut": shortcut, "form": form}
         return add_whole_branch(x, *steps, path=path, scale=scale, **options)  # type: ignore[arg-type]
-    p, taken_over = rate.p, scale_of(scale)
-    rows, residual, key = x, x, None
-    if _can_skip(x, steps if taken_over else (*steps, scale)):
+    if type(scale) is nn.Identity and kind_of(scale, IDENTITY):
+        scale = None
+    p, taken_over = rate.p, None if scale is None else scale_of(scale)
+    if _can_skip(x, steps if taken_over or scale is None else (*steps, scale)):
         rows, residual, key = drop_path.split(None, p, x)
-    y, gamma, dim = _run(rows, steps, key, p), None, 0
+        y = _run_on_rows(rows, steps, key, p)
+    else:
+        rows, residual, key, y = x, x, None, _run(x, steps)
+    gamma, dim = None, 0
     if taken_over and _fits(taken_over, y):
         gamma, dim = taken_over.gamma, 1 if channels_first else taken_over.dim % y.dim()
-    else:
+    elif scale is not None:
         y = _scaled(y, scale)
     if channels_first:
         y = y.permute(0, 3, 1, 2)
     if shortcut is not None and not is_stock(shortcut, (nn.Identity,)):
-        residual = shortcut(x)
-    if y.shape != (shape := (rows.shape[0], *residual.shape[1:])) or residual.shape[0] != x.shape[0]:
-        y, residual = _broadcast(y, residual, shape, x.shape[0])
+        y, residual = _broadcast(y, shortcut(x), rows.shape[0], x.shape[0])
+    elif y.shape != rows.shape:
+        y, residual = _broadcast(y, residual, rows.shape[0], x.shape[0])
     out = drop_path.merge(key, p, y, residual, gamma, dim, "SCALED" if rate.scales else "KEPT", form != "x + y")
     return out if form != "y += x" else out.to(y.dtype if gamma is None else torch.promote_types(y.dtype, gamma.dtype))
 
 
-def _broadcast(y: Tensor, residual: Tensor, shape: Sequence[int], samples: int) -> tuple[Tensor, Tensor]:
+def _broadcast(y: Tensor, residual: Tensor, rows: int, samples: int) -> tuple[Tensor, Tensor]:
     """The kernels trust that both terms have whole samples of one shape."""
-    sample = torch.broadcast_shapes(y.shape, shape)[1:]
-    return y.expand(shape[0], *sample), residual.expand(samples, *sample)
+    if y.shape[0] == rows and residual.shape == (samples, *y.shape[1:]):
+        return y, residual
+    sample = torch.broadcast_shapes(y.shape[1:], residual.shape[1:])
+    return y.expand(rows, *sample), residual.expand(samples, *sample)

@@ -4,6 +4,7 @@
 out from one key. A branch that has a row for every sample has them in their own order, so `merge` also serves alone.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -247,10 +248,10 @@ def plan_split(key: Operand, p: float, x: Tensor, skips: bool) -> Plan:
         return in_torch_ops
     forks, nodes = bool(needs_of(x=x)) and rule.sums_gradients(x), {}
     needs = () if forks else needs_of(x=x)
+    least = math.inf if not skips else rule.SKIPS_FROM if needs and x.is_cuda else 0.0
 
     def plan(key: Operand, p: float, x: Tensor) -> Any:
-        rows = most_kept(count, p)
-        if rows == count or not skips:
+        if p < least or (rows := most_kept(count, p)) == count:
             return x, x, key
         if rows not in nodes:
             nodes[rows] = bind(Split(drop, needs, count, rows), x, returned="drawn")
@@ -326,7 +327,7 @@ _merge = door.define(
 
 def split(key: Operand, p: float, x: Tensor) -> tuple[Tensor, Tensor, Operand]:
     """Dynamo must make this choice, as its graph holds sizes that follow from it, wherever that graph then runs."""
-    return _split(key, p, True, (x,), (not is_dynamo_compiling() or p >= rule.COMPILED_SKIPS_FROM,))
+    return _split(key, p, True, (x,), (not is_dynamo_compiling() or p >= rule.SKIPS_FROM,))
 
 
 def take(key: Operand, p: float, values: Tensor, taken: Tensor) -> Tensor:

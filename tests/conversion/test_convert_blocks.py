@@ -128,12 +128,6 @@ def test_child_that_changed_is_not_inlined(change, calls):
     assert "dropout_add_layer_norm" not in calls
 
 
-def test_drop_path_that_does_not_scale_is_not_fused(calls):
-    model = fastdrop.convert(build("timm_vit").model).blocks[1]
-    model.drop_path1.scale_by_keep = False
-    assert (statuses(model)["drop_path1"], statuses(model)["drop_path2"]) == ("stock", "fused")
-
-
 @pytest.mark.parametrize(
     "options",
     [

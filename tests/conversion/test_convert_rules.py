@@ -326,7 +326,6 @@ def test_explain_sees_a_forward_bound_on_the_instance(name, site):
         ("t5", "encoder.block.0.layer.1.DenseReluDense.dropout", "with ReLU, Linear"),
         ("llama_lora", "base_model.model.layers.0.mlp.up_proj.lora_dropout.default", "with Linear"),
         ("timm_vit", "blocks.0.mlp.drop1", "with GELU, Linear"),
-        ("timm_vit", "blocks.1.drop_path1", "with add"),
         ("timm_vit", "blocks.0.mlp.drop2", "with add"),
         ("vit", "layers.0.dropout", "with add"),
         ("distilbert", "transformer.layer.0.ffn.dropout", "with add, LayerNorm"),
