@@ -38,7 +38,13 @@ def test_one_wrong_bit_shows_in_each_pass(family, place, monkeypatch):
         mask[tuple(kept[int(place * len(kept))])] = False
         return mask
 
+    def one_sample_off(*arguments, table=reference.sample_table):
+        found = table(*arguments)
+        found[2, found[2].nonzero()[int(place * found[2].sum())]] = 0
+        return found
+
     monkeypatch.setattr(reference, maker, one_bit_off)
+    monkeypatch.setattr(reference, "sample_table", one_sample_off)
     with pytest.raises(AssertionError, match=r"is wrong in the output, the gradient of (x|query)") as caught:
         verifying.verify(lambda new: [call], Backend.NATIVE, CPU, dtype)
     for name in ("weight", "down"):

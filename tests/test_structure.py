@@ -53,7 +53,7 @@ OURS |= {"_fastdrop_converted", "_fastdrop_match", "_copy", "_call", "_trace", "
 OF_PYTHON = {"_abc_impl", "_getframe", "_make", "_replace", "_asdict", "_fields", "_NONE"}
 # Keys that are only overridden, or read with a default, so that nothing happens where they are missing.
 OPTIONAL = {"_old_forward", "_original_forward", "_attn_implementation"}
-OPTIONAL |= {"_attn"}  # timm's, in a rule that is refused where it is missing
+OPTIONAL |= {"_attn", "_log_api_usage_once"}  # timm's and torchvision's. Where one changes, its rule is refused
 OPTIONAL_IN_PRIVATE = {"_region_activation_memory_budget", "_replicate_for_data_parallel"}
 LISTED = [path for paths in names.NEEDS.values() for path in paths]
 LISTED += ["torch._C._data_address"] * hasattr(torch.Tensor, "const_data_ptr")  # listed only where it is used

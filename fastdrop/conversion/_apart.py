@@ -1,4 +1,4 @@
-"""Which modules are known to treat samples apart, so that a sample's result does not depend on the others in its batch."""
+"""Which modules are known to treat samples apart: a sample's result does not depend on the rest of its batch."""
 
 import re
 import sys

@@ -3,6 +3,7 @@
 A block in which nothing is dropped runs its own forward, which costs the host less.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -366,7 +367,7 @@ PATHS = [
     ("transformers.models.*DropPath", hugging_face_path, hugging_face_path_assumed, hugging_face_path_steps),
     ("torchvision.ops.*.StochasticDepth", torchvision_path, torchvision_path_assumed, torchvision_path_steps),
 ]
-BLOCKS = [
+BLOCKS: list[tuple[str, Callable]] = [
     ("timm.models.vision_transformer.Block", timm_vit),
     ("timm.models.vision_transformer.ResPostBlock", timm_post_norm_vit),
     ("timm.models.eva.EvaBlock", timm_eva),

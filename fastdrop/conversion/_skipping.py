@@ -171,7 +171,7 @@ def add_branch(
     rate = rate_of(path)
     if rate is None or not isinstance(x, Tensor) or x.is_nested:
         options = {"channels_first": channels_first, "shortcut": shortcut, "form": form}
-        return add_whole_branch(x, *steps, path=path, scale=scale, **options)  # type: ignore[arg-type]
+        return add_whole_branch(x, *steps, path=path, scale=scale, **options)
     if type(scale) is nn.Identity and kind_of(scale, IDENTITY):
         scale = None
     p, taken_over = rate.p, None if scale is None else scale_of(scale)

@@ -141,7 +141,7 @@ ON_GPU = {
     "CUDA elementwise": Family(Backend.NATIVE, DTYPES, _prebuilt_elementwise, is_elementwise=True),
     "Triton elementwise": Family(Backend.TRITON, DTYPES, _elementwise, is_elementwise=True),
     "bits": Family(Backend.TRITON, (torch.float32,), _bits, is_elementwise=True),
-    "samples": Family(Backend.TRITON, SINGLE, _samples, is_elementwise=True),
+    "samples": Family(Backend.TRITON, (torch.bfloat16, torch.float32), _samples, is_elementwise=True),
     "norm": Family(Backend.TRITON, SINGLE, _norm),
     "bias": Family(Backend.TRITON, SINGLE, _bias),
     "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),

@@ -107,7 +107,9 @@ def test_a_hook_anywhere_in_a_block_sees_every_sample(name):
     for pair in zip(block.modules(), twin.modules(), strict=True):
         shapes = []
         for owner, module in zip((block, twin), pair, strict=True):
-            with module.register_forward_pre_hook(lambda _, args: seen.extend(arg.shape for arg in args[:1])):
+            with module.register_forward_pre_hook(
+                lambda _, args: seen.extend(getattr(arg, "shape", arg) for arg in args[:1])
+            ):
                 owner(*args, **kwargs)
             shapes.append(seen[:])
             seen.clear()

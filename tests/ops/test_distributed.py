@@ -1,6 +1,8 @@
 """DDP, FSDP2 and tensor parallelism in two real processes, against what one process computes."""
 
 import copy
+import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fastdrop
 from fastdrop import functional
+from fastdrop.ops import drop_path
 
 
 def network():
@@ -56,6 +59,26 @@ def data_parallel(rank, mesh):
         for index in children:
             fully_shard(model[index], mesh=mesh)
         torch.testing.assert_close(train(fully_shard(model, mesh=mesh), [rank]), expected)
+
+
+def skipping_blocks(rank, mesh):
+    """With no `find_unused_parameters`, also where a rank keeps no sample."""
+
+    def blocks(p):
+        torch.manual_seed(0)
+        if not importlib.util.find_spec("timm"):
+            return nn.Sequential(*[fastdrop.ResidualDropPath(nn.Linear(5, 5), p) for _ in range(2)]).double()
+        block = importlib.import_module("timm.models.vision_transformer").Block
+        return fastdrop.convert(nn.Sequential(*[block(5, 1, init_values=1.0, drop_path=p) for _ in range(2)])).double()
+
+    for p in (0.4, 1.0):
+        expected, sharded = train(blocks(p), [0, 1]), blocks(p)
+        torch.testing.assert_close(train(nn.parallel.DistributedDataParallel(blocks(p)), [rank]), expected)
+        for part in (*sharded, sharded):
+            fully_shard(part, mesh=mesh)
+        with mock.patch.object(drop_path, "split", wraps=drop_path.split) as split:
+            torch.testing.assert_close(train(sharded, [rank]), expected)
+        assert split.call_count >= 3 * len(sharded)
 
 
 def tensor_parallel(rank, mesh):
@@ -120,7 +143,7 @@ def run_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (data_parallel, tensor_parallel, dtensors, gathered_input):
+    for check in (data_parallel, skipping_blocks, tensor_parallel, dtensors, gathered_input):
         check(rank, mesh)
     store.with_name(f"passed{rank}").touch()
     dist.destroy_process_group()

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from conftest import BUILDS, CPU_IN_PYTHON, CUDA, CUDA_IN_PYTHON, INDUCTOR, REFE
 from drop_path_oracle import P, assert_as_exact_as_stock, assert_scales, kept, masked, results
 from oracle import DTYPES
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -237,19 +237,17 @@ def test_flops_are_the_share_that_is_left():
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
 def test_compiled_with_a_dynamic_batch(device, backend, fresh_compiler):
-    graphs = CompileCounterWithBackend(backend)
-
     def block(x, shift, key):
         return residual_drop_path(lambda x, shift: (x + shift).sin(), x, shift, p=P, key=key)
 
-    compiled = torch.compile(block, backend=graphs, fullgraph=True, dynamic=True)
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
     for samples in (9, 14, 2, 33):
         x, shift = torch.randn(2, samples, 4, 5, device=device).transpose(2, 3)
         key = fastdrop.new_key(device)
-        found, expected = (results(lambda *both, f=f, key=key: f(*both, key), x, shift) for f in (compiled, block))
+        with torch.compiler.set_stance("default" if samples == 9 else "fail_on_recompile"):
+            found, expected = (results(partial(f, key=key), x, shift) for f in (compiled, block))
         torch.testing.assert_close(found, expected)
         assert found[0].stride() == expected[0].stride()
-    assert graphs.frame_count == 1
 
 
 @pytest.mark.parametrize("p", [0.02, P])
