@@ -1,7 +1,7 @@
 """Checks that an installed class's forward computes what a rule says, along every branch of either."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress, product, takewhile, zip_longest
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from fastdrop.conversion._bytecode import Unseen, instructions
 from fastdrop.conversion._checkpointing import without_checkpointing
 from fastdrop.conversion._inlining import steps_of
+from fastdrop.conversion._skipping import Call, Scale, add_branch, add_whole_branch, rate_of
 from fastdrop.conversion._symbolic import Trace, signature
 from fastdrop.conversion._symbols import ANY_KEYWORD, CONSTANTS, LENGTHS, Step, Symbol, show
 from fastdrop.sequential import FunctionalDropout, chain, is_stock
@@ -39,7 +40,6 @@ class Proof(NamedTuple):
     reserved: frozenset[str] | None  # other keywords that may not simply be passed on; None if the rule passes none
     forward: Callable
     methods: tuple[tuple[str, Any], ...]  # the other members of the class that were followed
-    opaque: tuple[str, ...]  # the methods that were not
 
     def covers(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         if kwargs and not (
@@ -83,6 +83,10 @@ _UNFUSED: dict[Callable, Callable] = {
     is_stock: lambda module, types: False,
     steps_of: lambda module: (module,),
     FunctionalDropout: _unfused_dropout,
+    add_branch: add_whole_branch,
+    rate_of: lambda path: True,
+    Call: Call,
+    Scale: Scale,
 }
 
 
@@ -107,8 +111,8 @@ class _Path:
             return self.choose(key, LENGTHS, f"{symbol.text_} has <answer> items")
         return self.choose(key, (False, True), f"{symbol.text_} is true")
 
-    def trace(self, cls: type, opaque: tuple[str, ...]) -> Trace:
-        trace = Trace(cls, self.decide, _UNFUSED, opaque)
+    def trace(self, cls: type, follows_methods: bool) -> Trace:
+        trace = Trace(cls, self.decide, _UNFUSED, follows_methods)
         trace.absent = {question[1] for question, answer in self.answers.items() if question[0] == "none" and answer}
         return trace
 
@@ -168,10 +172,9 @@ def _difference(ours: list[Step], theirs: list[Step]) -> str | None:
 
 
 def _compare(
-    traces: Sequence[Trace], assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
+    ours: Trace, theirs: Trace, assumed: Callable, forward: Callable, path: _Path, given: list[str], by_position: int
 ) -> bool:
     """Raises Mismatch unless the two agree on this path. Returns whether both gave a result."""
-    ours, theirs = traces
     wanted = _finish(ours, assumed, given, by_position)
     if wanted is NotImplemented:
         if len(ours.steps) > 1:
@@ -228,8 +231,11 @@ def _passes_through(
     return words
 
 
-def prove(cls: Any, assumed: Callable, opaque: tuple[str, ...] = ()) -> Proof:
-    """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented."""
+def prove(cls: Any, assumed: Callable, follows_methods: bool = True) -> Proof:
+    """Raises Mismatch unless cls.forward, in training mode, equals `assumed` wherever that is not NotImplemented.
+
+    Methods that both call need not be followed, which would multiply the paths.
+    """
     forward = without_checkpointing(cls.forward)
     if not isinstance(forward, FunctionType):
         raise Mismatch("its forward is not a Python function")
@@ -265,8 +271,8 @@ def prove(cls: Any, assumed: Callable, opaque: tuple[str, ...] = ()) -> Proof:
             by_position = _leading(arguments, given)
         for name in nullable:
             path.choose(("none", name), (False, True), f"{name} is None")
-        ours, theirs = path.trace(cls, opaque), path.trace(cls, opaque)
-        compared |= _compare((ours, theirs), assumed, forward, path, given, by_position)
+        ours, theirs = path.trace(cls, follows_methods), path.trace(cls, follows_methods)
+        compared |= _compare(ours, theirs, assumed, forward, path, given, by_position)
         tested = ours.tested | theirs.tested
         if found := [name for name in arguments[len(required) :] if name in tested and name not in nullable]:
             # Start again. Asked last, each would repeat all the questions that its answer changes.
@@ -284,6 +290,5 @@ def prove(cls: Any, assumed: Callable, opaque: tuple[str, ...] = ()) -> Proof:
             if not compared:
                 raise Mismatch("the rule accepts no call")
             reserved = frozenset(words.difference(arguments)) if passes_on else None
-            followed = tuple(methods.items())
-            return Proof(frozenset(arguments), required, len(required), reserved, cls.forward, followed, opaque)
+            return Proof(frozenset(arguments), required, len(required), reserved, cls.forward, tuple(methods.items()))
     raise Mismatch("its forward has too many branches to check")

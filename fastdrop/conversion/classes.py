@@ -14,6 +14,7 @@ from typing import Any, NoReturn, SupportsIndex
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from fastdrop.conversion import _apart
 from fastdrop.conversion._checkpointing import add_checkpointing, is_checkpointing
 from fastdrop.conversion._inlining import set_steps
 from fastdrop.conversion._table import Match, try_rules
@@ -78,7 +79,7 @@ def _sequential_forward(stock: Any) -> Callable:
 def _ruled_forward(stock: Any) -> Callable:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.training and isinstance(self, _Converted):
-            rule, proof, _, compiled_from = self._fastdrop_match  # type: ignore[attr-defined]
+            rule, proof, _, compiled_from, _ = self._fastdrop_match  # type: ignore[attr-defined]
             if is_dynamo_compiling() and _compiler_fuses([*args, *kwargs.values(), None][0], compiled_from):
                 return stock.forward(self, *args, **kwargs)
             if proof.covers(args, kwargs) and proof.replaced_method(stock, self) is None:
@@ -107,6 +108,7 @@ def subclass(stock: Any, match: Match | None) -> type:
     _subclasses[stock]._fastdrop_match = match
     if match:
         set_steps(_subclasses[stock], stock, match.proof, match.steps)
+    _apart.admit(_subclasses[stock], stock)
     return _subclasses[stock]
 
 
