@@ -54,7 +54,10 @@ def attention_kernel(
     query: tl.tuple,
     keys: tl.tuple,
     value: tl.tuple,
-    masks: tl.tuple,
+    flags: tl.tuple,
+    bits: tl.tuple,
+    attn_mask: tl.tuple,
+    bias: tl.tuple,
     out: tl.tuple,
     key_ptr: tl.tensor,
     heads: tl.tensor,
@@ -75,6 +78,7 @@ def attention_kernel(
 ) -> None:
     head, start_m, rows = _own_queries(heads, Q, BLOCK_M, OFFSET)
     offs_m, shared_head = start_m + tl.arange(0, BLOCK_M), (head[0], head[1] // group)
+    masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     q = load_rows(query, head, offs_m, Q, WIDTH)
     highest, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
@@ -122,7 +126,10 @@ def attention_query_kernel(
     query: tl.tuple,
     keys: tl.tuple,
     value: tl.tuple,
-    masks: tl.tuple,
+    flags: tl.tuple,
+    bits: tl.tuple,
+    attn_mask: tl.tuple,
+    bias: tl.tuple,
     out: tl.tuple,
     grad: tl.tuple,
     means_ptr: tl.tensor,
@@ -148,6 +155,7 @@ def attention_query_kernel(
     """Also writes `means`: each row's weighted mean of its weights' gradients. Dropout's scale is left for the end."""
     head, start_m, rows = _own_queries(heads, Q, BLOCK_M, OFFSET)
     offs_m, shared_head = start_m + tl.arange(0, BLOCK_M), (head[0], head[1] // group)
+    masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     scale = unpack_scale(scale_bits, tl.float32)
     g = load_rows(grad, head, offs_m, Q, VALUE_WIDTH)
@@ -191,7 +199,10 @@ def attention_keys_kernel(
     query: tl.tuple,
     keys: tl.tuple,
     value: tl.tuple,
-    masks: tl.tuple,
+    flags: tl.tuple,
+    bits: tl.tuple,
+    attn_mask: tl.tuple,
+    bias: tl.tuple,
     grad: tl.tuple,
     means_ptr: tl.tensor,
     grad_keys: tl.tuple,
@@ -217,6 +228,7 @@ def attention_keys_kernel(
     tiles, shared_heads = tl.cdiv(K, BLOCK_N), heads // group
     matrix, start_n = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
     shared_head, offs_n = (matrix // shared_heads, matrix % shared_heads), start_n + interleaved_keys(BLOCK_N)
+    masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     k, v = load_rows(keys, shared_head, offs_n, K, WIDTH), load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
     for_keys, for_value = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
@@ -301,7 +313,7 @@ def _launch(function: Any, drop: Drop, key: Tensor, softmax: Softmax, problem: P
         "num_stages": tile.stages,
         "maxnreg": tile.registers,
     }
-    operands = *map(strided, (query, keys, value)), tuple(map(strided, masks))
+    operands = map(strided, (query, keys, value, *masks))  # Triton 3.6 loses the types of nested tuples
     launch.launch(function, grid, problem.moments, *operands, **named)
 
 

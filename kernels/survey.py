@@ -40,6 +40,7 @@ def survey_kernel(
     Q: tl.tensor,
     K: tl.tensor,
     UNIT: tl.constexpr,
+    SKIPS_LOWEST: tl.constexpr,
 ) -> None:
     """One program for each square. The outer strides, and the rows in memory, are multiples of UNIT elements."""
     across, down = tl.cdiv(K, SQUARE), tl.cdiv(Q, SQUARE)
@@ -59,7 +60,10 @@ def survey_kernel(
         shows, alters = _any(words != 0), _any(inside & (values == 0))
     else:
         values = values.to(tl.float32)
-        shows, alters = _any(inside & ~(values <= HIDING)), _any(inside & (values != 0))
+        shows, alters = (
+            _any(inside & ~(values <= (HIDING if SKIPS_LOWEST else float("-inf")))),
+            _any(inside & (values != 0)),
+        )
         if not shows:  # look for such a score where a usual mask has one: at both ends and on the diagonal
             diagonal = tl.minimum(rows + tl.maximum(K - Q, 0), K - 1)
             has_one = _is_harmless(starts, rows < Q) | _is_harmless(starts + diagonal.to(tl.int64) * stride_n, rows < Q)
@@ -78,12 +82,23 @@ def empty_results(attn_mask: Tensor, keys: int) -> tuple[Tensor, Tensor | None]:
     return flags, empty(attn_mask, (batch, heads, queries, (keys + 127) // 128 * 4), torch.int32)
 
 
-def survey(attn_mask: Tensor, keys: int, flags: Tensor, bits: Tensor | None) -> None:
+def survey(attn_mask: Tensor, keys: int, flags: Tensor, bits: Tensor | None, skips_lowest: bool) -> None:
     (batch, heads, queries, length), sizes = attn_mask.shape, zip(attn_mask.shape, attn_mask.stride(), strict=True)
     *outer, last = [0 if size == 1 else stride for size, stride in sizes]
     unit = 8 if bits is None and all(n % 8 == 0 for n in (*outer, length)) else 1
     grid = batch * heads * flags.shape[2] * -(-keys // SQUARE.value)
     strides = [stride // unit for stride in outer]
     launch.launch(
-        survey_kernel, grid, attn_mask, strided(flags), strided(bits), *strides, last, heads, queries, keys, unit
+        survey_kernel,
+        grid,
+        attn_mask,
+        strided(flags),
+        strided(bits),
+        *strides,
+        last,
+        heads,
+        queries,
+        keys,
+        unit,
+        skips_lowest,
     )

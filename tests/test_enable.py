@@ -12,6 +12,7 @@ from enabled import assert_left_to_torch, assert_same, seeded
 from model_zoo import needs_torchscript
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -335,3 +336,19 @@ def test_exported_graphs_are_torchs():
     stock = code()
     fastdrop.enable()
     assert code() == stock
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_attention_that_is_recomputed_after_sdpa_kernel_has_ended(device, reentrant, without_cudnn_attention):
+    x = torch.randn(2, 3, 9, 8, device=device, dtype=torch.float16)
+    mask = torch.ones(9, 9, dtype=torch.bool, device=device).tril()
+    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+    def gradient():
+        leaf, attention = x.clone().requires_grad_(), lambda x: F.scaled_dot_product_attention(x, x, x, mask, 0.5)
+        with sdpa_kernel(backends):
+            out = checkpoint(attention, leaf, use_reentrant=reentrant)
+        out.sum().backward()
+        return leaf.grad
+
+    assert_left_to_torch(gradient)

@@ -23,6 +23,11 @@ def test_right_kernels_stay_well_inside_the_tolerance(each_build, monkeypatch):
     assert {name: family.check(CPU) for name, family in ON_CPU.items()} == dict.fromkeys(ON_CPU, Verdict(None))
 
 
+def is_shown(call):
+    mask = call.keywords.get("attn_mask", torch.tensor(True))
+    return mask.isfinite() if mask.is_floating_point() else mask
+
+
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.parametrize("place", [0.3, 0.6, 0.999])
 def test_one_wrong_bit_shows_in_each_pass(family, place, monkeypatch):
@@ -34,7 +39,7 @@ def test_one_wrong_bit_shows_in_each_pass(family, place, monkeypatch):
 
     def one_bit_off(*arguments):
         mask = keep(*arguments).clone()
-        kept = (mask.tril() if call.keywords.get("is_causal") else mask).nonzero()
+        kept = (mask.tril() if call.keywords.get("is_causal") else mask & is_shown(call)).nonzero()
         mask[tuple(kept[int(place * len(kept))])] = False
         return mask
 

@@ -130,14 +130,15 @@ def _widened(query: Tensor, keys: Tensor, value: Tensor) -> list[Tensor]:
     return [with_heads(tensor.to(accumulator(query.dtype)), heads) for tensor in (query, keys, value)]
 
 
-def attention_weights(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
-    scores = query @ keys.mT * softmax.factor(query.shape[-1])
+def attention_scores(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
+    scores = (query * softmax.factor(query.shape[-1])) @ keys.mT  # in this order, so that float16 does not overflow
     if softmax.is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        scores = torch.where(attn_mask, scores, -torch.inf)
-    elif attn_mask is not None:
-        scores = scores + attn_mask.to(scores.dtype)
+    return scores if attn_mask is None else added(attn_mask, scores)
+
+
+def _weights(softmax: Softmax, query: Tensor, keys: Tensor, attn_mask: Tensor | None) -> Tensor:
+    scores = attention_scores(softmax, query, keys, attn_mask)
     fully_masked = (scores == -torch.inf).all(-1, keepdim=True)
     return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
 
@@ -153,12 +154,12 @@ def attention(drop: Drop, key: Tensor, softmax: Softmax, inputs: Sequence[Any]) 
     """The inputs are the query, the keys, the value and attn_mask."""
     with without_autocast(inputs[0]):
         query, keys, value = _widened(*inputs[:3])
-        weights = attention_weights(softmax, query, keys, inputs[3])
+        weights = _weights(softmax, query, keys, inputs[3])
         dropped = torch.where(_keep_weights(drop.p, key, weights.shape), weights, 0)
         return (dropped @ value * scale(drop.p)).to(inputs[0].dtype)
 
 
-def added(attn_mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+def added(attn_mask: Tensor | None, bias: Tensor | None) -> Any:
     """One attn_mask that does the work of both."""
     if attn_mask is None or bias is None:
         return bias if attn_mask is None else attn_mask
@@ -172,7 +173,7 @@ def attention_backward(
     inputs = named["query"], named["keys"], named["value"], added(named["attn_mask"], named["bias"])
     with without_autocast(grad):
         query, keys, value = _widened(*inputs[:3])
-        weights, grad = attention_weights(softmax, query, keys, inputs[3]), grad.to(query.dtype) * scale(drop.p)
+        weights, grad = _weights(softmax, query, keys, inputs[3]), grad.to(query.dtype) * scale(drop.p)
         mask = _keep_weights(drop.p, key, weights.shape)
         weighted = torch.where(mask, grad @ value.mT, 0) * weights
         grad_scores = weighted - weights * weighted.sum(-1, keepdim=True)

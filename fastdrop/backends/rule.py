@@ -110,7 +110,7 @@ def fuses_lora(drop: Drop, x: Tensor, down: Tensor, input_dtype: torch.dtype, ad
 
 def backend_for_samples(drop: Drop, key: Tensor | None, x: Tensor, *others: Tensor | None) -> Backend:
     """What orders and moves the samples of a drop path. On a GPU only Triton does."""
-    if not x.is_cuda or _obstacle(drop, x, (key, *others)) or private.is_transformed():
+    if not x.is_cuda or obstacle(drop, x, (key, *others)) or private.is_transformed():
         return backend_for(drop, key, x, *others)
     if forced() is not Backend.REFERENCE and triton.why_not(x.device) is None and is_proven("samples", x):
         return Backend.TRITON
@@ -237,6 +237,12 @@ def has_flash_kernel(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     """Whether the Triton kernels take attention in this dtype."""
     fits = dtype.itemsize == 2 and all(0 < tensor.shape[-1] <= WIDEST_HEAD for tensor in (query, value))
     return fits and _triton_serves(query) and not (dtype is torch.bfloat16 and triton.is_interpreting())
+
+
+def is_flash_proven(query: Tensor, keys: Tensor, value: Tensor, *terms: Tensor | None) -> bool:
+    is_wide = max(keys.shape[-1], value.shape[-1]) > WIDEST_HEAD // 2
+    is_additive = any(term is not None and term.is_floating_point() for term in terms)
+    return is_proven("wide " * is_wide + "biased " * is_additive + "attention", query, query.dtype)
 
 
 def fuses_norm(x: Tensor, dtype: torch.dtype, width: int) -> bool:

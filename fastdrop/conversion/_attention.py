@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdrop.backends import reference
+from fastdrop.backends.reference import Softmax
 from fastdrop.dropouts import Dropout
 from fastdrop.ops import biased_attention
 from fastdrop.sequential import FunctionalDropout, is_stock
@@ -33,20 +33,21 @@ def attend(
     attn_mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
+    bias_is_finite: bool = False,
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
     """dropout(softmax(scale * query @ keys^T + bias + attn_mask)) @ value, as a step of a rule.
 
     `dropout` is a module or a FunctionalDropout. If it is hooked, or of another class, it is called on the weights.
+    `bias_is_finite` promises that the bias hides nothing, so that attn_mask's lowest floats may be skipped.
     """
     if is_causal and (attn_mask is not None or bias is not None):
         raise ValueError("attn_mask and bias must be None when is_causal is True")
+    inputs = query, keys, value, attn_mask, bias
     if fuses(dropout):
-        return biased_attention.call(None, dropout.p, True, (query, keys, value, attn_mask, bias), (is_causal, scale))
-    terms = reference.added(attn_mask, bias)
-    weights = reference.attention_weights(reference.Softmax(is_causal, scale), query, keys, terms)
-    return dropout(weights) @ value
+        return biased_attention.call(None, dropout.p, True, inputs, (is_causal, scale, bias_is_finite))
+    return biased_attention.written_out(inputs, Softmax(is_causal, scale), dropout)
 
 
 def _has_one_batch_dim(x: Tensor) -> bool:
@@ -65,7 +66,9 @@ def _mpnet(self: Any, hidden_states: Tensor, mix: Callable[..., tuple], *terms: 
 
 def _mpnet_fused(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any) -> tuple:
     is_additive = mask is None or mask.is_floating_point()
-    return attend(q, k, v, self.dropout, mask if is_additive else mask.to(q.dtype), bias=bias), None
+    return attend(
+        q, k, v, self.dropout, mask if is_additive else mask.to(q.dtype), bias=bias, bias_is_finite=True
+    ), None
 
 
 def _mpnet_written_out(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any) -> tuple:
@@ -125,12 +128,11 @@ def _by_head(self: Any, x: Tensor) -> Tensor:
 def _deberta_fused(self: Any, q: Tensor, k: Tensor, v: Tensor, terms: int, mask: Tensor, *rest: Any) -> tuple:
     relative, shown = _relative_scores(self, q, k, terms, *rest), mask.bool()
     scores = _by_head(self, relative) if isinstance(relative, Tensor) else q.new_zeros(())
-    scores = torch.where(shown, scores, torch.finfo(q.dtype).min)
-    # The class replaces a hidden score, where `attend` adds to it. That shows only in a row that hides every key.
-    q = _by_head(self, q) * shown.any(-1, keepdim=True)
-    return attend(
-        q, _by_head(self, k), _by_head(self, v), self.dropout, scores, scale=(q.shape[-1] * terms) ** -0.5
-    ), None
+    # In a row that hides every key the class weighs all alike, and no gradient reaches the scores.
+    shows_any = shown.any(-1, keepdim=True)
+    scores = torch.where(shown, scores, torch.where(shows_any, -torch.inf, q.new_zeros(())))
+    q, k, v = _by_head(self, q) * shows_any, _by_head(self, k), _by_head(self, v)
+    return attend(q, k, v, self.dropout, scores, scale=(q.shape[-1] * terms) ** -0.5), None
 
 
 def _deberta_written_out(self: Any, q: Tensor, k: Tensor, v: Tensor, terms: int, mask: Tensor, *rest: Any) -> tuple:

@@ -12,6 +12,7 @@ from fastdrop.backends import reference, rule
 from fastdrop.backends.reference import Softmax
 from fastdrop.ops import attention_checks, cpu_attention, gpu_attention
 from fastdrop.ops.casting import autocast_dtype, cast
+from fastdrop.ops.sdpa_settings import user_has_chosen
 from fastdrop.runtime import door, private
 from fastdrop.runtime.drop import Backend, Dims, Drop, row_order
 from fastdrop.runtime.forcing import forced
@@ -27,24 +28,19 @@ def _laid_out(tensor: Tensor, order: Dims) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-def _without_bias(plan: Plan) -> Plan:
-    return lambda key, p, *inputs: plan(key, p, *inputs, None)
-
-
 def _plan_kernel(key: Operand, p: float, *arguments: Any) -> Plan:
-    """For inputs of four dimensions. `copies` is None for the CPU's kernel."""
-    query, keys, value, attn_mask, softmax, order, copies = arguments
+    """For inputs of four dimensions. `kernel` is the planner of the CPU's or the GPU's, and takes the options."""
+    query, keys, value, attn_mask, kernel, *options = arguments
     if attn_mask is not None and not attn_mask.requires_grad:
         sizes = zip(attn_mask.shape, attn_mask.stride(), strict=True)
         repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
         if any(repeats):  # so that only the mask's distinct values are copied
             once = tuple(slice(1 if is_repeated else None) for is_repeated in repeats)
             return lambda key, p, query, keys, value, attn_mask: run(
-                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (softmax, order, copies)
+                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (kernel, *options)
             )
-    if copies is None:
-        return _without_bias(cpu_attention.plan(key, p, query, keys, value, attn_mask, None, softmax, order))
-    return _without_bias(gpu_attention.plan(key, p, query, keys, value, attn_mask, None, softmax, order, copies))
+    with_bias = kernel(key, p, query, keys, value, attn_mask, None, *options)
+    return lambda key, p, *inputs: with_bias(key, p, *inputs, None)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -57,16 +53,16 @@ def _folded(tensor: Tensor, batch: Dims, heads: int) -> Tensor:
     return tensor.expand(*batch, heads, *tensor.shape[-2:]).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
 
-def _plan_any_rank(
-    key: Operand, p: float, inputs: Operands, leading: Dims, softmax: Softmax, order: Dims, copies: bool | None
+def plan_any_rank(
+    key: Operand, p: float, inputs: Operands, leading: Dims, kernel: Any, softmax: Softmax, order: Dims, *others: Any
 ) -> Plan:
     """For a kernel, from inputs that broadcast to these leading dimensions."""
     query, keys, value, _ = inputs
     is_4d = all(t is None or t.dim() == 4 for t in inputs)
     if is_4d and query.shape[:2] == leading and keys.shape[:2] == value.shape[:2] == (leading[0], keys.shape[1]):
-        return _plan_kernel(key, p, *inputs, softmax, order, copies)
+        return _plan_kernel(key, p, *inputs, kernel, softmax, order, *others)
     *batch, heads = leading or (1,)
-    options = softmax, order if len(order) == 4 else _CONTIGUOUS, copies
+    options = kernel, softmax, order if len(order) == 4 else _CONTIGUOUS, *others
 
     def plan(key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand) -> Tensor:
         few, many = min(_heads(keys), _heads(value)), max(_heads(keys), _heads(value))
@@ -82,7 +78,9 @@ def _plan_any_rank(
     return plan
 
 
-def _plan_torch(softmax: Softmax, enable_gqa: bool) -> Plan:
+def _plan_torch(softmax: Softmax, enable_gqa: bool, like_torch: bool) -> Plan:
+    if like_torch:  # the call came from torch's function, which a program may have wrapped, and goes on there
+        return lambda *_: None
     return lambda key, p, *inputs: F.scaled_dot_product_attention(  # type: ignore[misc]
         *inputs, dropout_p=p, is_causal=softmax.is_causal, scale=softmax.scale, enable_gqa=enable_gqa
     )
@@ -95,29 +93,22 @@ def _plan_reference(softmax: Softmax, order: Dims) -> Plan:
 
 
 def _plan_proven(key: Operand, p: float, *arguments: Any) -> Plan:
-    *inputs, enable_gqa, leading, softmax, order, copies = arguments
-    if rule.is_proven("attention", inputs[0], inputs[0].dtype):
-        return _plan_any_rank(key, p, inputs, leading, softmax, order, copies)
-    return _plan_torch(softmax, enable_gqa) if key is None else _plan_reference(softmax, order)
+    *inputs, enable_gqa, like_torch, leading, softmax, order, copies = arguments
+    if rule.is_flash_proven(*inputs):
+        return plan_any_rank(key, p, inputs, leading, gpu_attention.plan, softmax, order, copies)
+    return _plan_torch(softmax, enable_gqa, like_torch) if key is None else _plan_reference(softmax, order)
 
 
-def _is_left_to_torch(backend: int | None) -> bool:
-    """Its flash and cuDNN kernels keep their calls, and so does a user who has switched a backend off."""
-    settings = torch.backends.cuda
-    is_free = settings.flash_sdp_enabled() and settings.mem_efficient_sdp_enabled() and settings.math_sdp_enabled()
-    return backend not in (_MATH, _EFFICIENT) or not is_free
-
-
-def _plan_gpu(enable_gqa: bool, leading: Dims, softmax: Softmax, order: Dims, like_torch: bool) -> Plan:
+def _plan_gpu(enable_gqa: bool, like_torch: bool, leading: Dims, softmax: Softmax, order: Dims) -> Plan:
     """torch's choice of kernel depends on the exact rate and on settings, so it is asked at each call."""
-    stock = _plan_torch(softmax, enable_gqa)
+    stock = _plan_torch(softmax, enable_gqa, like_torch)
 
     def plan(key: Operand, p: float, *inputs: Any) -> Tensor:
         backend = private.attention_backend(inputs, p, softmax.is_causal, enable_gqa)
-        if key is None and forced() is None and _is_left_to_torch(backend):
+        if key is None and forced() is None and (backend not in (_MATH, _EFFICIENT) or user_has_chosen(inputs[0])):
             return stock(key, p, *inputs)
-        layout = _HEADS_INSIDE if like_torch and backend == _EFFICIENT else order
-        return run(_plan_proven, key, p, inputs, (enable_gqa, leading, softmax, layout, backend in (_MATH, None)))
+        layout, copies = _HEADS_INSIDE if like_torch and backend == _EFFICIENT else order, backend in (_MATH, None)
+        return run(_plan_proven, key, p, inputs, (enable_gqa, like_torch, leading, softmax, layout, copies))
 
     return plan
 
@@ -200,11 +191,15 @@ def plan(
     enable_gqa: bool,
     like_torch: bool = False,
 ) -> Plan:
-    """The output has the query's memory order; or, `like_torch`, torch's, on which a `view` may rely."""
+    """The output has the query's memory order.
+
+    `like_torch` is for `enable`. The output then has torch's order, on which a `view` may rely, or is None if the call
+    is left to torch.
+    """
     inputs = query, keys, value, attn_mask
     backend, softmax, leading = decide(key, p, inputs, is_causal, scale, enable_gqa)
     if backend is Backend.STOCK:
-        return _plan_torch(softmax, enable_gqa)
+        return _plan_torch(softmax, enable_gqa, like_torch)
     dtypes, options = _dtypes(inputs), (is_causal, scale, enable_gqa, like_torch)
     if any(t is not None and t.dtype is not dtype for t, dtype in zip(inputs, dtypes, strict=True)):
         return lambda key, p, *inputs: run(plan, key, p, tuple(map(cast, inputs, dtypes)), options)
@@ -212,8 +207,8 @@ def plan(
     if backend is Backend.REFERENCE:
         return _plan_reference(softmax, order)
     if backend is Backend.TRITON:
-        return _plan_gpu(enable_gqa, leading, softmax, order, like_torch)
-    return _plan_any_rank(key, p, inputs, leading, softmax, order, None)
+        return _plan_gpu(enable_gqa, like_torch, leading, softmax, order)
+    return plan_any_rank(key, p, inputs, leading, cpu_attention.plan, softmax, order)
 
 
 call = door.define(

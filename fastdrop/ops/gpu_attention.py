@@ -43,6 +43,7 @@ class FlashAttention(Op):
     softmax: Softmax
     is_boolean: bool  # then attn_mask is kept as bits
     is_masked: bool
+    skips_lowest: bool  # not if the bias might hide all that attn_mask shows of a row
     query_order: Dims
     keys_order: Dims
     value_order: Dims
@@ -54,7 +55,7 @@ class FlashAttention(Op):
 
         results = self.empty_results(query, keys, value, attn_mask)
         if attn_mask is not None:
-            survey.survey(attn_mask, keys.shape[2], results["flags"], results["bits"])
+            survey.survey(attn_mask, keys.shape[2], results["flags"], results["bits"], self.skips_lowest)
         attn_mask = None if self.is_boolean else attn_mask
         problem = attention.Problem(query, keys, value, attn_mask, _padded(bias, keys.shape[2]), **results)
         attention.forward(self.drop, key, self.softmax, problem)
@@ -146,11 +147,11 @@ def _own(tensor: Operand) -> Operand:
 
 
 def _plan_node(key: Operand, p: float, *arguments: Any) -> Plan:
-    query, keys, value, attn_mask, bias, softmax, order = arguments
+    query, keys, value, attn_mask, bias, softmax, order, skips_lowest = arguments
     needs = needs_of(query=query, keys=keys, value=value, attn_mask=attn_mask, bias=bias)
     kinds = attn_mask is not None and attn_mask.dtype is torch.bool, attn_mask is not None
     orders = [row_order(tensor, 4) for tensor in (query, keys, value)]
-    op = FlashAttention(Drop(p).over(order, Backend.TRITON), needs, softmax, *kinds, *orders)
+    op = FlashAttention(Drop(p).over(order, Backend.TRITON), needs, softmax, *kinds, skips_lowest, *orders)
     return bind(op, query, keys, value, attn_mask, bias)
 
 
@@ -165,16 +166,21 @@ def plan(
     softmax: Softmax,
     order: Dims,
     copies: bool,
+    skips_lowest: bool = True,
 ) -> Plan:
     """With `copies`, the caller may change the inputs and the output before backward, as torch's math kernel allows."""
     copies = copies and bool(needs_of(query=query, keys=keys, value=value, attn_mask=attn_mask, bias=bias))
     is_aligned = _is_aligned(attn_mask, keys.shape[2])
     if is_aligned and not copies:
-        return _plan_node(key, p, query, keys, value, attn_mask, bias, softmax, order)
+        return _plan_node(key, p, query, keys, value, attn_mask, bias, softmax, order, skips_lowest)
     own = _own if copies else lambda tensor: tensor
 
     def prepared(key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, bias: Any) -> Any:
         attn_mask = own(attn_mask) if is_aligned else _aligned(attn_mask, keys.shape[2])
-        return own(run(_plan_node, key, p, (own(query), own(keys), own(value), attn_mask, bias), (softmax, order)))
+        return own(
+            run(
+                _plan_node, key, p, (own(query), own(keys), own(value), attn_mask, bias), (softmax, order, skips_lowest)
+            )
+        )
 
     return prepared

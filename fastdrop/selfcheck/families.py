@@ -8,7 +8,7 @@ import torch
 
 from fastdrop import functional
 from fastdrop.backends.proof import OUT_OF_MEMORY, Verdict
-from fastdrop.ops import drop_path, fusable
+from fastdrop.ops import biased_attention, drop_path, fusable
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Backend
 from fastdrop.runtime.key import own_key
 from fastdrop.selfcheck.verifying import Call, Calls, Operands, verify
@@ -136,12 +136,20 @@ def _attention(new: Operands) -> Iterator[Call]:
         yield partial(functional.scaled_dot_product_attention, **operands, **mask, dropout_p=P, scale=1 / 32)
 
 
-def _flash_attention(new: Operands) -> Iterator[Call]:
-    """The loops visit enough tiles to be pipelined, and skip one. Each kernel that is compiled costs a user seconds."""
+def _flash_attention(new: Operands, width: int = 64, is_additive: bool = False) -> Iterator[Call]:
+    """The loops visit enough tiles to be pipelined, and skip one. One call, as its kernels take seconds to compile."""
+
+    def attention(key: torch.Tensor | None, bias: torch.Tensor | None = None, **named: torch.Tensor) -> torch.Tensor:
+        inputs = *[named[name] for name in ("query", "keys", "value", "attn_mask")], bias
+        return biased_attention.call(key, P, True, inputs, (False, 2 / width, False))
+
     rows, columns = torch.arange(200)[:, None], torch.arange(264)
-    shown = (columns // 64 != 1) & ((columns < 64) | ((rows + columns) % 3 == 0))
-    operands: Named = {"query": new(1, 2, 200, 64), "keys": new(1, 2, 264, 64), "value": new(1, 2, 264, 64)}
-    yield partial(functional.scaled_dot_product_attention, **operands, attn_mask=shown, dropout_p=P, scale=1 / 32)
+    # Few keys in a row, so that one wrong bit shows, but for one square that needs no masking.
+    shown = (((columns // 64 != 1) & ((rows + columns) % 11 == 0)) | ((rows < 64) & (columns < 64)))[None, None]
+    operands: Named = {"query": new(1, 2, 200, width), "keys": new(1, 2, 264, width), "value": new(1, 2, 264, width)}
+    if is_additive:
+        operands["bias"] = new(1, 2, 200, 264) / 4
+    yield partial(attention, **operands, attn_mask=shown.to(operands["query"].dtype).log() if is_additive else shown)
 
 
 # The rule asks for these by name. "Mixed" is a float32 adapter beside a 16-bit input.
@@ -153,6 +161,9 @@ ON_GPU = {
     "norm": Family(Backend.TRITON, SINGLE, _norm),
     "bias": Family(Backend.TRITON, SINGLE, _bias),
     "attention": Family(Backend.TRITON, HALF, _flash_attention),
+    "wide attention": Family(Backend.TRITON, HALF, partial(_flash_attention, width=128)),
+    "biased attention": Family(Backend.TRITON, HALF, partial(_flash_attention, is_additive=True)),
+    "wide biased attention": Family(Backend.TRITON, HALF, partial(_flash_attention, width=128, is_additive=True)),
     "dropout-Linear": Family(Backend.TRITON, HALF, _before_linear),
     "Linear-dropout": Family(Backend.TRITON, HALF, _after_linear),
     "LoRA": Family(Backend.TRITON, HALF, _lora),

@@ -195,3 +195,23 @@ def test_a_bias_beside_each_kind_of_mask(device, dtype, autocast, mask, bias_sha
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attend(*torch.randn(3, 1, 1, 5, 4), nn.Dropout(P), **arguments)
+
+
+@SETTINGS
+def test_a_bias_that_hides_all_that_the_mask_shows(device, dtype, autocast):
+    """A causal bias with left padding. The padded queries see only keys that have the lowest float."""
+    model = nn.ParameterDict({name: torch.randn(1, 1, 130, 16) for name in "qkv"}).to(device, dtype)
+    bias = torch.ones(1, 1, 130, 130, device=device).tril().log()
+    mask = torch.where(torch.arange(130, device=device) < 70, -3e38, 0.0).view(1, 1, 1, 130)
+
+    def run(model):
+        dropout = FunctionalDropout(P) if model is ours else AttentionMask()
+        return attend(model.q, model.k, model.v, dropout, mask, bias=bias)
+
+    ours = copy.deepcopy(model)
+    assert_trains_alike(ours, model, run, autocast)
+
+
+def test_written_out_float16_does_not_overflow():
+    x = torch.full((1, 1, 3, 64), 40.0, dtype=torch.float16)
+    torch.testing.assert_close(attend(x, x, x, nn.Dropout(P).eval()), x)

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastdrop
 from benchmarks.host import peak_bytes
+from fastdrop.conversion import attend
 from fastdrop.functional import scaled_dot_product_attention
 
 pytestmark = [
@@ -19,7 +20,7 @@ pytestmark = [
 OURS = ["survey_kernel", "attention_kernel", "attention_query_kernel", "attention_keys_kernel"]
 
 
-def warm_step(mask=torch.bool, tokens=256, p=0.1, dtype=torch.bfloat16, attend=F.scaled_dot_product_attention):
+def warm_step(mask=torch.bool, tokens=256, p=0.1, dtype=torch.bfloat16, function=F.scaled_dot_product_attention):
     inputs = [
         torch.empty(4, tokens, 8, 64, dtype=dtype, device="cuda").transpose(1, 2).requires_grad_() for _ in range(3)
     ]
@@ -27,7 +28,7 @@ def warm_step(mask=torch.bool, tokens=256, p=0.1, dtype=torch.bfloat16, attend=F
     grad = torch.empty_like(inputs[0])
 
     def step():
-        return torch.autograd.grad(attend(*inputs, attn_mask, p), inputs, grad)
+        return torch.autograd.grad(function(*inputs, attn_mask, p), inputs, grad)
 
     step()
     return step
@@ -37,12 +38,12 @@ def launches(step):
     return importlib.import_module("nullgpu").launches(step)
 
 
-@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, scaled_dot_product_attention])
-def test_a_masked_call_takes_no_more_launches_or_memory_than_torchs(attend):
+@pytest.mark.parametrize("function", [F.scaled_dot_product_attention, scaled_dot_product_attention])
+def test_a_masked_call_takes_no_more_launches_or_memory_than_torchs(function):
     stock = warm_step()
     stock_launches, stock_peak = launches(stock), peak_bytes(stock)
     fastdrop.enable()
-    ours = warm_step(attend=attend)
+    ours = warm_step(function=function)
     assert launches(ours) == OURS and len(OURS) <= len(stock_launches)
     assert peak_bytes(ours) <= stock_peak
 
@@ -80,5 +81,26 @@ def test_a_new_length_or_rate_compiles_nothing(mask, monkeypatch):
 @pytest.mark.slow
 def test_inductor_keeps_the_kernels(fresh_compiler):
     fastdrop.enable()
-    step = warm_step(attend=torch.compile(lambda *inputs: F.scaled_dot_product_attention(*inputs), fullgraph=True))
+    step = warm_step(function=torch.compile(lambda *inputs: F.scaled_dot_product_attention(*inputs), fullgraph=True))
     assert [name for name in launches(step) if name in OURS] == OURS
+
+
+def test_a_wrapper_around_torchs_function_runs_once(monkeypatch):
+    calls, stock = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *given: calls.append(None) or stock(*given))
+    fastdrop.enable()
+    warm_step(mask=None, function=F.scaled_dot_product_attention)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("arch", [75, pytest.param(90, marks=pytest.mark.slow)])
+def test_float32_terms_beside_16_bits(arch):
+    """As MPNet has them under autocast. torch's fused kernels refuse them."""
+    query, bias = (torch.empty(2, 4, 70, width, device="cuda", requires_grad=True) for width in (64, 70))
+
+    def step():
+        with torch.autocast("cuda", torch.float16):
+            out = attend(query, query, query, torch.nn.Dropout(0.1), torch.empty(2, 1, 1, 70, device="cuda"), bias=bias)
+        assert out.dtype is torch.float16 and torch.autograd.grad(out.sum(), (query, bias))[1].shape == bias.shape
+
+    assert ("attention_kernel" in launches(step)) == (arch == 90)

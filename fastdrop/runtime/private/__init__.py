@@ -48,15 +48,17 @@ from fastdrop.runtime.private.modules import (
     overrides_functions,
     weight_and_bias,
 )
-from fastdrop.runtime.private.names import TRANSFORMER_LAYERS, constant, has
+from fastdrop.runtime.private.names import ATTENTION, TRANSFORMER_LAYERS, constant, has
 from fastdrop.runtime.private.state import (
     is_counting_flops,
     is_exporting,
+    is_in_backward,
     is_plain_backward,
     is_traced,
     is_transformed,
     settings,
     without_autocast,
+    without_modes,
 )
 from fastdrop.runtime.private.tensors import (
     PLAIN_TYPES,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdrop.runtime.private.compiler import example_size
 from fastdrop.runtime.private.names import ATTENTION, OTHER_DRIVERS, RAW_STREAM, TILE_TIMING, find, has, needs
-from fastdrop.runtime.private.state import is_traced
+from fastdrop.runtime.private.state import is_traced, without_modes
 
 
 def _public_stream(device_index: int) -> int:
@@ -40,7 +40,7 @@ def attention_backend(inputs: Sequence[Any], p: float, is_causal: bool, enable_g
     choose: Any = torch._fused_sdp_choice
     if not is_traced():
         return choose(*inputs, p, is_causal, enable_gqa=enable_gqa)
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_modes():
         return choose(*map(_real_twin, inputs), p, is_causal, enable_gqa=enable_gqa)
 
 

@@ -1,5 +1,6 @@
 """What is going on around a call: transforms, tracers, dispatch modes and autocast."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +34,16 @@ def is_plain_backward() -> bool:
     """Whether nobody is differentiating, batching, tracing or casting this backward."""
     is_seen = torch.is_grad_enabled() or mode_count() or is_any_autocast_on()
     return not (is_seen or _is_in_transform() or forward_ad._current_level >= 0)
+
+
+def is_in_backward() -> bool:
+    """It needs ATTENTION."""
+    return _C._current_graph_task_id() != -1
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """Hides what runs inside from tracers and dispatch modes. It needs ATTENTION."""
+    return torch.utils._python_dispatch._disable_current_modes() if mode_count() else nullcontext()
 
 
 def is_counting_flops() -> bool:
