@@ -73,7 +73,7 @@ def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float,
 
 
 def _attention_drops(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> bool:
-    return _drops(query, p, True)
+    return 0 < p <= 1
 
 
 def overrides() -> list[Override]:

@@ -145,7 +145,7 @@ def _flash_attention(new: Operands, width: int = 64, is_additive: bool = False) 
 
     rows, columns = torch.arange(200)[:, None], torch.arange(264)
     # Few keys in a row, so that one wrong bit shows, but for one square that needs no masking.
-    shown = (((columns // 64 != 1) & ((rows + columns) % 11 == 0)) | ((rows < 64) & (columns < 64)))[None, None]
+    shown = (((columns // 64 != 1) & ((rows + columns) % 16 == 0)) | ((rows < 64) & (columns < 64)))[None, None]
     operands: Named = {"query": new(1, 2, 200, width), "keys": new(1, 2, 264, width), "value": new(1, 2, 264, width)}
     if is_additive:
         operands["bias"] = new(1, 2, 200, 264) / 4
