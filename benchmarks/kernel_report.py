@@ -21,6 +21,7 @@ from fastdrop.backends import native
 from fastdrop.backends.reference import Softmax
 from fastdrop.backends.rule import WIDEST_HEAD
 from fastdrop.kernels import attention, bias, conv, elementwise, launch, linear, lora, norm, tuning
+from fastdrop.kernels.scores import SQUARE
 from fastdrop.runtime.drop import Backend, Drop, memory_order
 from fastdrop.runtime.extension import C
 from fastdrop.runtime.library import NARROW, Conv, Linear
@@ -177,6 +178,7 @@ def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
         for compiled, named in compile_tiles(arch, tf32, call):
             code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")
             tile = [value for name, value in named.items() if name.startswith("BLOCK")]
+            tile += [SQUARE.value] * 2 * metadata.name.startswith("attention")
             in_loop = metadata.name.startswith(looping) or dropped in ("source", "x", "grad")
             # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
             elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / metadata.num_warps

@@ -41,11 +41,11 @@ kernel = triton.jit(do_not_specialize=["key_ptr", "key_value", "threshold", "sca
 
 
 @triton.jit
-def _own_queries(heads: tl.tensor, Q: tl.tensor, BLOCK_M: tl.constexpr, OFFSET: tl.constexpr) -> tl.tuple:
+def _own_queries(heads: tl.tensor, Q: tl.tensor, OFFSET: tl.constexpr) -> tl.tuple:
     """This program's head, first query, and rows among those of all heads. The longest causal rows come first."""
-    tiles = tl.cdiv(Q, BLOCK_M)
-    matrix, start_m = tl.program_id(0) // tiles, (tiles - 1 - tl.program_id(0) % tiles) * BLOCK_M
-    return (matrix // heads, matrix % heads), start_m, matrix.to(OFFSET) * Q + start_m + tl.arange(0, BLOCK_M)
+    tiles = tl.cdiv(Q, SQUARE)
+    matrix, start_m = tl.program_id(0) // tiles, (tiles - 1 - tl.program_id(0) % tiles) * SQUARE
+    return (matrix // heads, matrix % heads), start_m, matrix.to(OFFSET) * Q + start_m + tl.arange(0, SQUARE)
 
 
 @kernel
@@ -73,23 +73,21 @@ def attention_kernel(
     CAUSAL: tl.constexpr,
     SCALED: tl.constexpr,
     OFFSET: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
-    head, start_m, rows = _own_queries(heads, Q, BLOCK_M, OFFSET)
-    offs_m, shared_head = start_m + tl.arange(0, BLOCK_M), (head[0], head[1] // group)
+    head, start_m, rows = _own_queries(heads, Q, OFFSET)
+    offs_m, shared_head = start_m + tl.arange(0, SQUARE), (head[0], head[1] // group)
     masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     q = load_rows(query, head, offs_m, Q, WIDTH)
-    highest, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    acc = tl.zeros((BLOCK_M, padded(VALUE_WIDTH)), tl.float32)
-    for first in range(0, K, SET * BLOCK_N):
-        starts = first + tl.arange(0, SET) * BLOCK_N
-        count, remaining, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
+    highest, total = tl.full((SQUARE,), float("-inf"), tl.float32), tl.zeros((SQUARE,), tl.float32)
+    acc = tl.zeros((SQUARE, padded(VALUE_WIDTH)), tl.float32)
+    for first in range(0, K, SET * SQUARE):
+        starts = first + tl.arange(0, SET) * SQUARE
+        count, remaining, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL)
         for _ in range(count):
             tile, is_masked, remaining = next_tile(remaining, masked)
-            start_n = first + tile * BLOCK_N
-            offs_n = start_n + interleaved_keys(BLOCK_N)
+            start_n = first + tile * SQUARE
+            offs_n = start_n + interleaved_keys(SQUARE)
             k = load_rows(keys, shared_head, offs_n, K, WIDTH)
             scores = scores_of(q, k, masks, head, (Q, K), offs_m, start_n, is_masked, factor, CAUSAL, SCALED)
             earlier, highest = highest, tl.maximum(highest, tl.max(scores, 1))
@@ -149,12 +147,10 @@ def attention_query_kernel(
     CAUSAL: tl.constexpr,
     SCALED: tl.constexpr,
     OFFSET: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
     """Also writes `means`: each row's weighted mean of its weights' gradients. Dropout's scale is left for the end."""
-    head, start_m, rows = _own_queries(heads, Q, BLOCK_M, OFFSET)
-    offs_m, shared_head = start_m + tl.arange(0, BLOCK_M), (head[0], head[1] // group)
+    head, start_m, rows = _own_queries(heads, Q, OFFSET)
+    offs_m, shared_head = start_m + tl.arange(0, SQUARE), (head[0], head[1] // group)
     masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     scale = unpack_scale(scale_bits, tl.float32)
@@ -167,14 +163,14 @@ def attention_query_kernel(
         q = load_rows(query, head, offs_m, Q, WIDTH)
         peak, log_sum = _load_moments(moments_ptr, rows, offs_m < Q)
         acc = tl.zeros(q.shape, tl.float32)
-        for first in range(0, K, SET * BLOCK_N):
-            starts = first + tl.arange(0, SET) * BLOCK_N
-            count, visible, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL, BLOCK_M, BLOCK_N)
+        for first in range(0, K, SET * SQUARE):
+            starts = first + tl.arange(0, SET) * SQUARE
+            count, visible, masked = choose_tiles(masks, head, (Q, K), start_m, starts, CAUSAL)
             remaining = visible
             for _ in range(count):
                 tile, is_masked, remaining = next_tile(remaining, masked)
-                start_n = first + tile * BLOCK_N
-                offs_n = start_n + interleaved_keys(BLOCK_N)
+                start_n = first + tile * SQUARE
+                offs_n = start_n + interleaved_keys(SQUARE)
                 k, v = (
                     load_rows(keys, shared_head, offs_n, K, WIDTH),
                     load_rows(value, shared_head, offs_n, K, VALUE_WIDTH),
@@ -186,9 +182,9 @@ def attention_query_kernel(
                 if grad_scores is not None:
                     _store_scores(interleave(slopes * scale), grad_scores, head, offs_m, start_n, Q)
             if grad_scores is not None:
-                for start_n in range(first, tl.minimum(first + SET * BLOCK_N, K), BLOCK_N):
-                    if visible >> tl.cast((start_n - first) // BLOCK_N, tl.uint32) & 1 == 0:
-                        _store_scores(tl.zeros((BLOCK_M, BLOCK_N), tl.float32), grad_scores, head, offs_m, start_n, Q)
+                for start_n in range(first, tl.minimum(first + SET * SQUARE, K), SQUARE):
+                    if visible >> tl.cast((start_n - first) // SQUARE, tl.uint32) & 1 == 0:
+                        _store_scores(tl.zeros((SQUARE, SQUARE), tl.float32), grad_scores, head, offs_m, start_n, Q)
         if grad_query is not None:
             store_rows(acc * (factor * scale), grad_query, head, offs_m, Q, WIDTH)
 
@@ -221,25 +217,23 @@ def attention_keys_kernel(
     CAUSAL: tl.constexpr,
     SCALED: tl.constexpr,
     OFFSET: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
     """A program owns a tile of keys, and goes down the queries of each head that shares them."""
-    tiles, shared_heads = tl.cdiv(K, BLOCK_N), heads // group
-    matrix, start_n = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
-    shared_head, offs_n = (matrix // shared_heads, matrix % shared_heads), start_n + interleaved_keys(BLOCK_N)
+    tiles, shared_heads = tl.cdiv(K, SQUARE), heads // group
+    matrix, start_n = tl.program_id(0) // tiles, tl.program_id(0) % tiles * SQUARE
+    shared_head, offs_n = (matrix // shared_heads, matrix % shared_heads), start_n + interleaved_keys(SQUARE)
     masks = flags, bits, attn_mask, bias
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     k, v = load_rows(keys, shared_head, offs_n, K, WIDTH), load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
     for_keys, for_value = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    sets = tl.cdiv(Q, SET * BLOCK_M)
+    sets = tl.cdiv(Q, SET * SQUARE)
     for step in range(group * sets):
-        member, first = step // sets, step % sets * (SET * BLOCK_M)
-        head, starts = (shared_head[0], shared_head[1] * group + member), first + tl.arange(0, SET) * BLOCK_M
-        count, remaining, masked = choose_tiles(masks, head, (Q, K), starts, start_n, CAUSAL, BLOCK_M, BLOCK_N)
+        member, first = step // sets, step % sets * (SET * SQUARE)
+        head, starts = (shared_head[0], shared_head[1] * group + member), first + tl.arange(0, SET) * SQUARE
+        count, remaining, masked = choose_tiles(masks, head, (Q, K), starts, start_n, CAUSAL)
         for _ in range(count):
             tile, is_masked, remaining = next_tile(remaining, masked)
-            offs_m = first + tile * BLOCK_M + tl.arange(0, BLOCK_M)
+            offs_m = first + tile * SQUARE + tl.arange(0, SQUARE)
             rows = (matrix * group + member).to(OFFSET) * Q + offs_m
             q, g = load_rows(query, head, offs_m, Q, WIDTH), load_rows(grad, head, offs_m, Q, VALUE_WIDTH)
             peak, log_sum = _load_moments(moments_ptr, rows, offs_m < Q)
@@ -271,50 +265,41 @@ class Problem(NamedTuple):
     bits: Operand
 
 
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    registers: int | None = None
-
-
-def tile_for(function: Any, problem: Problem) -> Tile:
+def _stages(problem: Problem) -> int:
     """A third stage hides the loads, but beyond a small step its shared memory costs more in resident programs."""
     step = SQUARE.value * 2 * (padded(problem.query.shape[3]) + padded(problem.value.shape[3]))
     step += sum(SQUARE.value**2 * term.itemsize for term in (problem.attn_mask, problem.bias) if term is not None)
     has_room = step + 48 * 1024 <= tuning.chip(problem.query.device).shared_bytes
-    return Tile(SQUARE.value, SQUARE.value, 4, 3 if step <= 24 * 1024 else 2 if has_room else 1)
+    return 3 if step <= 24 * 1024 else 2 if has_room else 1
 
 
-def _launch(function: Any, drop: Drop, key: Tensor, softmax: Softmax, problem: Problem, **named: Any) -> None:
-    query, keys, value = problem.query, problem.keys, problem.value
-    masks = problem.flags, problem.bits, problem.attn_mask, problem.bias
-    (batch, heads, queries, width), (_, shared_heads, length, value_width) = query.shape, value.shape
-    tile, mask = tile_for(function, problem), mask_arguments(drop, (), 8)
-    if function is attention_keys_kernel:
-        grid = batch * shared_heads * tuning.cdiv(length, tile.keys)
-    else:
-        grid = batch * heads * tuning.cdiv(queries, tile.queries)
-    named |= {name: mask[name] for name in ("key_value", "threshold", "scale_bits")}
-    named |= {"key_ptr": key, "heads": heads, "group": heads // shared_heads, "Q": queries, "K": length}
-    named |= {
-        "factor": float(softmax.factor(width)),
-        "WIDTH": width,
-        "VALUE_WIDTH": value_width,
-        "CAUSAL": softmax.is_causal,
-    }
-    named["SCALED"] = problem.attn_mask is not None or problem.bias is not None or not named["factor"] > 0
-    named["OFFSET"] = offset_type(batch * heads * queries * tuning.cdiv(length, 8))
-    named |= {
-        "BLOCK_M": tile.queries,
-        "BLOCK_N": tile.keys,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-        "maxnreg": tile.registers,
-    }
-    operands = map(strided, (query, keys, value, *masks))  # Triton 3.6 loses the types of nested tuples
-    launch.launch(function, grid, problem.moments, *operands, **named)
+def _launch(function: Any, drop: Drop, key: Tensor, softmax: Softmax, problem: Problem, **results: Any) -> None:
+    (batch, heads, queries, width), (_, shared_heads, length, value_width) = problem.query.shape, problem.value.shape
+    mask, factor = mask_arguments(drop, (), 8), float(softmax.factor(width))
+    owners, rows = (shared_heads, length) if function is attention_keys_kernel else (heads, queries)
+    # One by one, because Triton 3.6 loses the types of nested tuples.
+    operands = ("query", "keys", "value", "flags", "bits", "attn_mask", "bias")
+    launch.launch(
+        function,
+        batch * owners * tuning.cdiv(rows, SQUARE.value),
+        problem.moments,
+        **{name: strided(getattr(problem, name)) for name in operands},
+        **results,
+        **{name: mask[name] for name in ("key_value", "threshold", "scale_bits")},
+        key_ptr=key,
+        heads=heads,
+        group=heads // shared_heads,
+        Q=queries,
+        K=length,
+        factor=factor,
+        WIDTH=width,
+        VALUE_WIDTH=value_width,
+        CAUSAL=softmax.is_causal,
+        SCALED=problem.attn_mask is not None or problem.bias is not None or not factor > 0,
+        OFFSET=offset_type(batch * heads * queries * tuning.cdiv(length, 8)),
+        num_warps=4,
+        num_stages=_stages(problem),
+    )
 
 
 def forward(drop: Drop, key: Tensor, softmax: Softmax, problem: Problem) -> None:

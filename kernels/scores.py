@@ -14,7 +14,7 @@ import triton.language as tl
 
 from fastdrop.kernels.mask import drop_held_blocks
 
-SQUARE = tl.constexpr(64)  # each flag describes this many queries by this many keys
+SQUARE = tl.constexpr(64)  # a tile has this many queries by this many keys, and one flag
 SHOWS, ALTERS = tl.constexpr(1), tl.constexpr(2)  # the mask lets some score through; it changes some score
 SET = tl.constexpr(32)  # tiles that are chosen at once, as the bits of a word
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -79,9 +79,9 @@ def store_rows(
 
 
 @triton.jit
-def interleaved_keys(BLOCK_N: tl.constexpr) -> tl.tensor:
+def interleaved_keys(COUNT: tl.constexpr) -> tl.tensor:
     """The key that each column holds."""
-    column = tl.arange(0, BLOCK_N)
+    column = tl.arange(0, COUNT)
     return (column & ~0b11110) | (column >> 2 & 0b110) | (column << 2 & 0b11000)
 
 
@@ -100,23 +100,17 @@ def choose_tiles(
     start_m: tl.tensor,
     start_n: tl.tensor,
     CAUSAL: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """Of the SET tiles that start here: how many are visible, which ones, and which ones need masking."""
     flags, _, _, _ = masks
     Q, K = lengths
     start_m, start_n = tl.broadcast(start_m, start_n)
-    is_visible, is_masked = (start_m < Q) & (start_n < K), start_n + BLOCK_N > K
+    is_visible, is_masked = (start_m < Q) & (start_n < K), start_n + SQUARE > K
     if CAUSAL:
-        is_visible &= start_n < start_m + BLOCK_M
-        is_masked |= start_n + BLOCK_N > start_m + 1
+        is_visible &= start_n <= start_m
+        is_masked |= start_n == start_m
     if flags is not None:
-        found = tl.zeros((SET,), tl.int8)
-        for m in tl.static_range(0, BLOCK_M, SQUARE):
-            for n in tl.static_range(0, BLOCK_N, SQUARE):
-                inside = (start_m + m < Q) & (start_n + n < K)
-                found |= tl.load(pointers(flags, head, (start_m + m) // SQUARE, (start_n + n) // SQUARE), inside, 0)
+        found = tl.load(pointers(flags, head, start_m // SQUARE, start_n // SQUARE), is_visible, 0)
         is_visible &= found & SHOWS != 0
         is_masked |= found & ALTERS != 0
     bit = tl.full((SET,), 1, tl.uint32) << tl.arange(0, SET).to(tl.uint32)
@@ -153,11 +147,9 @@ def scores_of(
     SCALED: tl.constexpr,
 ) -> tl.tensor:
     """Unless they are SCALED, `weights_of` multiplies them by the factor, which there costs nothing."""
-    BLOCK_M: tl.constexpr = query.shape[0]
-    BLOCK_N: tl.constexpr = keys.shape[0]
     _, bits, attn_mask, bias = masks
     Q, K = lengths
-    rows, columns = offs_m[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
+    rows, columns = offs_m[:, None], start_n + tl.arange(0, SQUARE)[None, :]
     scores = tl.dot(query, tl.trans(keys))
     if SCALED:
         scores *= factor
@@ -168,13 +160,13 @@ def scores_of(
     masked = scores
     if is_masked:
         if bits is not None:
-            words = start_n // 32 + tl.arange(0, BLOCK_N // 32)[None, :]
+            words = start_n // 32 + tl.arange(0, SQUARE // 32)[None, :]
             shown = tl.load(pointers(bits, head, rows, words), (rows < Q) & (words * 32 < K), 0)
             shown = shown[:, :, None] >> interleaved_keys(32)[None, None, :]
-            is_shown = tl.reshape(shown & 1 != 0, (BLOCK_M, BLOCK_N))
+            is_shown = tl.reshape(shown & 1 != 0, (SQUARE, SQUARE))
         else:
             ends = tl.minimum(rows + 1, K) if CAUSAL else K
-            is_shown = interleaved_keys(BLOCK_N)[None, :] < ends - start_n
+            is_shown = interleaved_keys(SQUARE)[None, :] < ends - start_n
         masked = tl.where(is_shown, scores, float("-inf"))
     # This costs nothing. Through the branch alone Triton would not see that one product feeds the next.
     return tl.where(is_masked, masked, scores)

@@ -54,7 +54,7 @@ SHAPES = {
     "aligned": {"queries": 128, "keys": 192},
     "grouped": {"heads": (4, 2), "queries": 70},
     "one_query": {"queries": 1},
-    "few_keys": {"keys": 5},
+    "few_keys": {"keys": 5, "batch": 2},
     "narrow": {"widths": (20, 7)},
     "wide": {"widths": (128, 128), "queries": 70},
     "unequal_widths": {"widths": (80, 32)},

@@ -40,7 +40,7 @@ def products(family, dtype, other, activation, pattern):
         for name, call in calls.items()
         if re.search(pattern, name)
         for kernel, named in compile_tiles(90, dtype == "float32", call)
-        if "BLOCK_N" in named
+        if "BLOCK_N" in named or family == "attention"
     }
 
 
