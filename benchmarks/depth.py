@@ -14,6 +14,7 @@ import importlib.util
 import re
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,19 +36,19 @@ class Size(NamedTuple):
 SIZES = {"cpu": Size(32, 64, 4, "kept"), "cuda": Size(128, 224, 1, "peak")}
 
 
-def _timm(name: str, **options: Any) -> nn.Module:
-    return importlib.import_module("timm").create_model(name, **options)
+def _vit(name: str, width: int, size: Size, p: float) -> nn.Module:
+    sizes = {"img_size": size.pixels, "embed_dim": width // size.shrink, "num_heads": width // size.shrink // 64}
+    return importlib.import_module("timm").create_model(name, drop_path_rate=p, **sizes)
 
 
-def _vit(name: str, size: Size, p: float, width: int = 1024, heads: int = 16) -> nn.Module:
-    return _timm(
-        name, img_size=size.pixels, embed_dim=width // size.shrink, num_heads=heads // size.shrink, drop_path_rate=p
-    )
+def _by_width(cls: str, width: int, size: Size, p: float, **options: Any) -> nn.Module:
+    model = getattr(importlib.import_module("timm.models"), cls)
+    return model(img_size=(size.pixels,) * 2, embed_dim=width // size.shrink, drop_path_rate=p, **options)
 
 
 def _deit3(size: Size, p: float) -> nn.Module:
     """Its recipe has one rate for all blocks, where timm's rises from 0."""
-    model: Any = _vit("deit3_large_patch16_224", size, p)
+    model: Any = _vit("deit3_large_patch16_224", 1024, size, p)
     for block in model.blocks:
         block.drop_path1, block.drop_path2 = (importlib.import_module("timm.layers").DropPath(p) for _ in range(2))
     return model
@@ -80,18 +81,10 @@ MODELS: dict[str, tuple[Callable[[Size, float], nn.Module], float]] = {
     "Dinov2 base": (_dinov2, 0.3),
 }
 BY_NAME: dict[str, tuple[Callable[[Size, float], nn.Module], float]] = {
-    "EVA-02 base": (lambda size, p: _vit("eva02_base_patch14_224", size, p, 768, 12), 0.1),
-    "SigLIP base": (lambda size, p: _vit("vit_base_patch16_siglip_224", size, p, 768, 12), 0.2),
-    "Mixer base": (
-        lambda size, p: _timm("mixer_b16_224", img_size=size.pixels, embed_dim=768 // size.shrink, drop_path_rate=p),
-        0.1,
-    ),
-    "Hiera base": (
-        lambda size, p: _timm(
-            "hiera_base_224", img_size=(size.pixels,) * 2, embed_dim=96 // size.shrink, drop_path_rate=p
-        ),
-        0.1,
-    ),
+    "EVA-02 base": (partial(_vit, "eva02_base_patch14_224", 768), 0.1),
+    "SigLIP base": (partial(_vit, "vit_base_patch16_siglip_224", 768), 0.2),
+    "Mixer base": (partial(_by_width, "MlpMixer", 768, num_blocks=12), 0.1),
+    "Hiera base": (partial(_by_width, "Hiera", 96), 0.1),
 }
 
 

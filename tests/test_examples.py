@@ -8,7 +8,7 @@ import pytest
 import torch
 
 pytest.importorskip("mlxtend")
-from examples import autoencoder, digits, mnist, monte_carlo
+from examples import autoencoder, depth, digits, mnist, monte_carlo
 
 
 def idx(tensor):
@@ -72,3 +72,10 @@ def test_averaging_sampled_networks_helps(capsys):
     monte_carlo.main(["--epochs", "2"])
     _, one, _, fifty = map(float, re.findall(r"loss (\d+\.\d+)", capsys.readouterr().out))
     assert fifty < one
+
+
+@pytest.mark.slow
+def test_both_drop_paths_learn(tmp_path, capsys):
+    depth.main(["--epochs", "1", "--seeds", "1", "--plot", str(tmp_path / "depth.png")])
+    errors = [float(error) for error in re.findall(r"test error (\d+\.\d+)%", capsys.readouterr().out)]
+    assert len(errors) == 2 and max(errors) < 25 and (tmp_path / "depth.png").stat().st_size > 0

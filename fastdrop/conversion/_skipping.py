@@ -177,7 +177,8 @@ def add_branch(
     p, taken_over = rate.p, None if scale is None else scale_of(scale)
     if _can_skip(x, steps if taken_over or scale is None else (*steps, scale)):
         rows, residual, key = drop_path.split(None, p, x)
-        y = _run_on_rows(rows, steps, key, p)
+        # Tokens may lie transposed, and then a norm would copy them in each pass.
+        y = _run_on_rows(rows.contiguous() if rows.dim() == 3 else rows, steps, key, p)
     else:
         rows, residual, key, y = x, x, None, _run(x, steps)
     gamma, dim = None, 0
