@@ -248,7 +248,7 @@ def plan_split(key: Operand, p: float, x: Tensor, skips: bool) -> Plan:
         return in_torch_ops
     forks, nodes = bool(needs_of(x=x)) and rule.sums_gradients(x), {}
     needs = () if forks else needs_of(x=x)
-    least = math.inf if not skips else rule.SKIPS_FROM if needs and x.is_cuda else 0.0
+    least = math.inf if not skips else rule.SKIPS_FROM if needs else 0.0
 
     def plan(key: Operand, p: float, x: Tensor) -> Any:
         if p < least or (rows := most_kept(count, p)) == count:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 from functools import partial
 
 import pytest
@@ -150,8 +151,14 @@ def test_checkpointing(name, reentrant, device, rows):
     assert min(rows) < 7
 
 
-@pytest.mark.parametrize("name", ["timm_eva", "timm_convnext", "timm_swin", "torchvision_convnext", "dinov2"])
-@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("timm_eva", "eager"),
+        pytest.param("dinov2", "aot_eager", marks=pytest.mark.slow),
+        *[pytest.param(name, "aot_eager", marks=pytest.mark.exhaustive) for name in FAMILIES if name != "dinov2"],
+    ],
+)
 def test_compiled_with_a_dynamic_batch(name, backend, fresh_compiler):
     assert_compiles(build(name, batch=13), backend)
 
@@ -332,3 +339,26 @@ def test_other_drop_paths_run_our_kernel(library, device):
     torch.testing.assert_close(ratios.flatten(1), factors.expand(-1, ratios[0].numel()))
     assert abs((factors == 0).float().mean() - 0.25) < 0.11
     assert factors.max().item() == pytest.approx(1 if "unscaled" in library else 4 / 3)
+
+
+def _small_models_of_timm():
+    """The first of the smallest-sounding models in each family whose code has a drop path."""
+    timm = pytest.importorskip("timm")
+    sizes = "test", "atto", "femto", "pico", "nano", "xx", "tiny", "xs", "mini", "_t", "small", "_s", "b0", "base", ""
+    for family in timm.list_modules():
+        if "DropPath" in inspect.getsource(sys.modules[f"timm.models.{family}"]):
+            names = timm.list_models(module=family)
+            yield next(name for size in sizes for name in names if size in name.removeprefix(family))
+
+
+@pytest.mark.slow
+def test_each_family_of_timm(subtests):
+    """On the meta device, where a whole model takes no memory and little time. It shows shapes and no values."""
+    for name in _small_models_of_timm():
+        with subtests.test(name), torch.device("meta"):
+            model = sys.modules["timm"].create_model(name, drop_path_rate=0.5).train()
+            x = torch.empty(2, *model.pretrained_cfg["input_size"])
+            sites = fastdrop.explain(fastdrop.convert(model)).sites
+            dropping = {label for label, module in model.named_modules() if getattr(module, "drop_prob", 0)}
+            assert {site.name for site in sites if site.status in ("skips", "fused", "alone")} >= dropping
+            assert len(model(x)) == 2

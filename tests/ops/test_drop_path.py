@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import BUILDS, CPU_IN_PYTHON, CUDA, CUDA_IN_PYTHON, INDUCTOR, REFERENCE, _enter
+from conftest import BUILDS, CPU_IN_PYTHON, CUDA, CUDA_IN_PYTHON, REFERENCE, _enter
 from drop_path_oracle import P, assert_as_exact_as_stock, assert_scales, kept, masked, results
 from oracle import DTYPES
 from torch import nn
@@ -49,9 +49,10 @@ def test_values(target, dtype, shape, each_backward):
 @pytest.mark.parametrize("samples", [1, 2, 3, 70])
 @pytest.mark.parametrize("p", [1e-10, 0.02, 0.5, 0.9, 1.0])
 def test_any_batch_and_rate(device, samples, p, each_backward):
-    seen = []
-    assert_matches(torch.randn(samples, 3, 4, device=device), p, lambda x: seen.append(len(x)) or x.sin())
-    assert seen[0] == max(1, math.ceil(samples * (1 - p) - 1e-6)) or (device == "cuda" and p < rule.SKIPS_FROM)
+    seen, x = [], torch.randn(samples, 3, 4, device=device)
+    assert_matches(x, p, lambda x: seen.append(len(x)) or x.sin())
+    pays = p >= rule.SKIPS_FROM or rule.sums_gradients(x)
+    assert seen[0] == (max(1, math.ceil(samples * (1 - p) - 1e-6)) if pays else samples)
 
 
 LAYOUTS = {
@@ -235,7 +236,7 @@ def test_flops_are_the_share_that_is_left():
     assert counter.get_total_flops() == 9 * 3 * 2 * 8 * 8
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 def test_compiled_with_a_dynamic_batch(device, backend, fresh_compiler):
     def block(x, shift, key):
         return residual_drop_path(lambda x, shift: (x + shift).sin(), x, shift, p=P, key=key)

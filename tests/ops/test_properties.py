@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from drop_path_oracle import assert_as_exact_as_stock, masked
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import ACTIVATIONS, DTYPES, check, operands
+
+import fastdrop
 
 
 @given(st.data())
@@ -48,3 +51,20 @@ def test_any_convolution(kernels, op, data):
     geometry = {"stride": 1 if padding == "same" else stride, "padding": padding, "dilation": dilation}
     activation = data.draw(st.sampled_from([None, "relu", "gelu"]))
     check(op, tensors, shared_dims=dims, activation=activation, groups=groups, padding_mode=mode, **geometry)
+
+
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=4), st.floats(0, 1), st.randoms(use_true_random=False))
+def test_a_drop_path_skips_without_changing_any_sample(shape, p, random):
+    order = random.sample(range(len(shape)), len(shape))
+    x, key, seen = torch.randn(shape).permute(order), torch.tensor([random.getrandbits(63)]), []
+
+    def branch(x):
+        seen.append(len(x))
+        return x.sin()
+
+    assert_as_exact_as_stock(
+        lambda x: fastdrop.functional.residual_drop_path(branch, x, p=p, key=key),
+        lambda x: x + masked(x.sin(), p, key),
+        x,
+    )
+    assert seen[0] == 1 or seen[0] <= len(x) * (1 - p) + 1

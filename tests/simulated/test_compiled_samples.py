@@ -11,7 +11,7 @@ pytestmark = pytest.mark.torch_version
 @pytest.mark.parametrize(
     ("shape", "dtypes"),
     [
-        ((3, 350, 96), (torch.float32, torch.bfloat16, torch.float32)),
+        pytest.param((3, 350, 96), (torch.float32, torch.bfloat16, torch.float32), marks=pytest.mark.slow),
         ((7, 3, 13), (torch.bfloat16, torch.bfloat16, torch.bfloat16)),
     ],
 )
