@@ -5,6 +5,7 @@ python -m benchmarks.gpu_attention [--only REGEX] [--csv FILE]
 Each step is replayed from a CUDA graph, so the host's time is left out. "torch" is the kernel that torch picks.
 """
 
+import importlib.util
 import re
 import warnings
 from collections.abc import Callable
@@ -81,7 +82,7 @@ def compare(case: Case, rounds: int) -> dict[str, object]:
 
         with context:
             step()
-            return measure.captured(step) if rounds else step
+            return step if importlib.util.find_spec("nullgpu") else measure.captured(step)  # that has no graphs
 
     steps = {"fastdrop": graphed(fastdrop.functional.scaled_dot_product_attention, P, fastdrop.use_backend("triton"))}
     for name, (backend, p) in PEERS.items():

@@ -91,7 +91,9 @@ else
   tests first-use 180 "$first_use" -k 'tf32 and bias'
 fi
 # 2. Whole models.
-timing whole-models 300 whole '^BERT 128'
+timing padded-models 120 whole '^padded BERT 128' --only 'padded.* 512'
+timing stochastic-depth 90 depth ConvNeXt
+timing whole-models 300 whole '^BERT 128' --only '^(?!padded)'
 timing attention 240 gpu_attention '^causal 32x12x512x64'
 timing lora 150 lora 'branch bf16' ${rehearse:+--ranks 8}
 timing compiled 240 compiled SwiGLU

@@ -14,10 +14,12 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastdrop
 from benchmarks import measure, models
@@ -47,6 +49,16 @@ class Variant(NamedTuple):
         return torch.autograd.grad(self.forward(), self.parameters, allow_unused=True)
 
 
+def _without_cudnn(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Torch 2.11 gives cuDNN's attention any rate, and later versions only sixteenths. This makes them alike."""
+
+    def run() -> Tensor:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return forward()
+
+    return run
+
+
 def variants(name: str, tokens: int, batch: int, device: str) -> dict[str, Variant]:
     """The four share their parameters and their inputs."""
     with torch.device(device):
@@ -56,7 +68,10 @@ def variants(name: str, tokens: int, batch: int, device: str) -> dict[str, Varia
 
     def variant(switch: Callable[[], None], change: Callable[[nn.Module], nn.Module] = lambda model: model) -> Variant:
         twin = change(copy.deepcopy(model, {id(parameter): parameter for parameter in parameters}))
-        return Variant(switch, lambda: loss(twin, inputs), [p for p in parameters if p.requires_grad])
+        forward: Callable[[], Tensor] = partial(loss, twin, inputs)
+        if name.startswith("padded") and change is not models.remove_dropout:
+            forward = _without_cudnn(forward)
+        return Variant(switch, forward, [p for p in parameters if p.requires_grad])
 
     plain = variant(fastdrop.disable, models.remove_dropout)
     if device == "cpu":

@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "benchmarks/gpu_check.sh"
 STEPS = re.findall(r"^ *(?:\w+=\S+ )?(?:step|tests|timing) ([a-z-]+) ", SCRIPT.read_text(), re.MULTILINE)
 STEPS = list(dict.fromkeys(STEPS))
-COSTLY = ["self-check", "first-use", "compiled", "huge-tensors"]  # to rehearse, and other tests run their code
+# To rehearse, and other tests run their code.
+COSTLY = ["self-check", "first-use", "padded-models", "stochastic-depth", "attention", "compiled", "huge-tensors"]
 
 
 def call(results, prefix=(), **variables):
