@@ -41,7 +41,7 @@ def test_self_check_reports_each_family_and_leaves_the_generator(no_gpu, capsys)
     assert selfcheck.main() == 0 and torch.equal(torch.get_rng_state(), state)
     out = capsys.readouterr().out
     assert re.search(r"cpu \(\w+, \d+ threads\)\n  elementwise kernels match", out)
-    names = ["elementwise", "bias", "narrow Linear", "LoRA", "mixed LoRA", "skipping", "attention"]
+    names = ["elementwise", "bias", "samples", "narrow Linear", "LoRA", "mixed LoRA", "skipping", "attention"]
     assert re.findall(r"  (.*) kernels match the reference", out) == names
 
 
@@ -90,7 +90,7 @@ def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, m
     assert torch.equal(functional.dropout(x, key=key), x * 2 * fastdrop.keep_mask(x, 0.5, key))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/mask.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/mask.md", "docs/stochastic-depth.md"])
 def test_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets

@@ -11,7 +11,7 @@ from fastdrop.dropouts import unpatched
 from fastdrop.runtime.private import MODULES
 from fastdrop.sequential import FORWARDS, IDENTITY, KINDS, LAYERS, NORM, kind_of
 
-_HUGGING_FACE = "beit convnext convnextv2 data2vec_vision dinov2 dinov2_with_registers dinov3_convnext dinov3_vit swin"
+_HUGGING_FACE = "beit convnext convnextv2 dinov2 dinov2_with_registers dinov3_convnext dinov3_vit swin"
 # By Python module, a pattern for the names of its classes. Each child of an instance must be known as well.
 _CLASSES = {
     "torch.nn.modules.activation": "C?ELU|GELU|Hardswish|LeakyReLU|Mish|ReLU6?|Sigmoid|SiLU|Softmax|Tanh",
@@ -42,7 +42,7 @@ _CLASSES = {
     "torchvision.ops.misc": "MLP|Permute",
     "transformers.activations": r"\w*GELU\w*|SiLUActivation",
     **{
-        f"transformers.models.{model.removesuffix('_vision')}.modeling_{model}": (
+        f"transformers.models.{model}.modeling_{model}": (
             r"\w+(Attention|GRN|LayerNorm|LayerScale|MLP|RelativePositionBias|SelfOutput|SwiGLUFFN)"
         )
         for model in _HUGGING_FACE.split()

@@ -361,7 +361,7 @@ def swin(self: Any, hidden_states: Tensor, input_dimensions: Any, always_partiti
     return self.dropout(self.mlp(self.layernorm_after(x))) + x, maps[0]
 
 
-# As the first fields of a Rule.
+# The first fields of each Rule.
 PATHS = [
     ("timm.layers.*.DropPath", timm_path, timm_path_assumed, timm_path_steps),
     ("transformers.models.*DropPath", hugging_face_path, hugging_face_path_assumed, hugging_face_path_steps),
@@ -388,7 +388,6 @@ BLOCKS: list[tuple[str, Callable]] = [
     ("transformers.models.*.DINOv3ViTLayer", dinov3),
     ("transformers.models.*.DINOv3ConvNextLayer", dinov3_convnext),
     ("transformers.models.*.BeitLayer", beit),
-    ("transformers.models.*.Data2VecVisionLayer", beit),
     ("transformers.models.*.SwinLayer", swin),
     ("transformers.models.*.ConvNextLayer", convnext),
     ("transformers.models.*.ConvNextV2Layer", convnext_v2),
