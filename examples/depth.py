@@ -1,4 +1,4 @@
-"""Trains a small MLP-Mixer on digits with the usual drop path and with fastdrop's, and plots test error against time."""
+"""Trains a small MLP-Mixer on digits with the usual drop path and with fastdrop's, and plots error against time."""
 
 import argparse
 import itertools

@@ -20,6 +20,7 @@ BIAS_FROM = 2**20  # elements; with fewer, a pass saved on a GPU is as short as 
 WIDEST_NORM = 8192  # a row must fit in registers
 UNMASKED_FROM = 2**18  # elements of a CPU's LoRA; with no mask to fuse, fewer gain too little from a backward of ours
 SKIPS_FROM = 0.05  # a drop path's rate; below it, skipping saves less than any pass that it adds
+COMPILED_SKIPS_FROM = 0.1  # no lower than that. Inductor fuses all of a stock drop path into its neighbours
 FORK_FROM = {"cpu": 2**16, "cuda": 2**24}  # elements; with fewer, a pass saved is shorter than a node in Python
 UNFUSED = (Backend.STOCK, Backend.REFERENCE)
 

@@ -327,7 +327,7 @@ _merge = door.define(
 
 def split(key: Operand, p: float, x: Tensor) -> tuple[Tensor, Tensor, Operand]:
     """Dynamo must make this choice, as its graph holds sizes that follow from it, wherever that graph then runs."""
-    return _split(key, p, True, (x,), (not is_dynamo_compiling() or p >= rule.SKIPS_FROM,))
+    return _split(key, p, True, (x,), (not is_dynamo_compiling() or p >= rule.COMPILED_SKIPS_FROM,))
 
 
 def take(key: Operand, p: float, values: Tensor, taken: Tensor) -> Tensor:

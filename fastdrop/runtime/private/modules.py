@@ -51,7 +51,8 @@ def calls_are_intercepted() -> object:
 @needs(FUSING, otherwise=False)
 def calls_are_only_named() -> bool:
     """Whether all that intercepts calls is the ModuleTracker by which FlopCounterMode names what it counts."""
-    hooks = [*_module._global_forward_hooks.values(), *_module._global_forward_pre_hooks.values()]
+    before, after = _module._global_forward_pre_hooks, _module._global_forward_hooks
+    hooks = [*before.values(), *after.values()]
     others = _module._global_backward_hooks or _module._global_backward_pre_hooks
     is_traced = Module.__call__ is not Module._wrapped_call_impl
     return not (is_traced or others) and all(type(getattr(hook, "__self__", None)) is ModuleTracker for hook in hooks)
