@@ -141,7 +141,8 @@ def residual_drop_path(
 ) -> Tensor:
     """x + drop_path(branch(x, *per_sample)), where `branch` runs only on the samples that may be kept.
 
-    It must treat samples apart. Each of `per_sample` is None, or has the samples along its first dimension, as x has.
+    It must treat samples apart, and leave its input as it is. Each of `per_sample` is None, or has the samples along
+    its first dimension, as x has.
     """
     checks.branch(branch)
     p = probability(p)
@@ -150,8 +151,9 @@ def residual_drop_path(
     for index, values in enumerate(per_sample):
         if values is not None:
             checks.per_sample(f"per_sample[{index}]", values, x)
+    version = checks.version(rows) if p else None
     y = branch(rows, *[None if values is None else drop_path.take(key, p, values, rows) for values in per_sample])
-    checks.branch_result(y, rows)
+    checks.branch_result(y, rows, version)
     return drop_path.merge(key, p, y, residual)
 
 

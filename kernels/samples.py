@@ -83,7 +83,10 @@ def samples_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     wide: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
-    size, width = size * UNIT, width * UNIT  # counted so, the compiler sees that loads can be wide
+    size, width = (
+        tl.cast(size, OFFSET) * UNIT,
+        tl.cast(width, OFFSET) * UNIT,
+    )  # counted so, the compiler sees that loads can be wide
     tiles, program = tl.cdiv(width, BLOCK_C), tl.program_id(0)
     tile, part, sample = program % tiles, program // tiles % parts, program // tiles // parts
     key = read_key(key_ptr, key_value)

@@ -90,7 +90,9 @@ def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, m
     assert torch.equal(functional.dropout(x, key=key), x * 2 * fastdrop.keep_mask(x, 0.5, key))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/attention.md", "docs/mask.md", "docs/stochastic-depth.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/attention.md", "docs/mask.md", "docs/stochastic-depth.md"]
+)
 def test_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets

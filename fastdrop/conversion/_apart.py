@@ -48,6 +48,8 @@ _CLASSES = {
         for model in _HUGGING_FACE.split()
     },
 }
+# Where those classes keep what a user has given them to call, which may be a plain function.
+_STEPS = ("act", "act_fn", "activation_fn", "norm", "q_norm", "k_norm")
 
 
 def _attention_setting(module: Any) -> str | None:
@@ -113,6 +115,8 @@ def first_mixing(modules: Iterable[Any]) -> tuple[Any, str | None] | None:
             return module, None
         if setting and (reason := setting(module)):
             return module, reason
-        if (inner := getattr(module, MODULES)) and (found := first_mixing(inner.values())):
-            return found
+        if inner := getattr(module, MODULES):
+            functions = map(module.__dict__.get, _STEPS)  # None, where they are children or absent
+            if found := first_mixing((*inner.values(), *functions)):
+                return found
     return None

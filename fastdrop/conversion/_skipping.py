@@ -1,6 +1,7 @@
 """`add_branch`, around which the rules for blocks with a drop path are written."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from fastdrop.conversion._apart import first_mixing
 from fastdrop.conversion._inlining import own_steps
 from fastdrop.ops import drop_path
 from fastdrop.runtime.private import calls_are_intercepted, calls_are_only_named
+from fastdrop.runtime.repeating import Exceptions
 from fastdrop.sequential import DROPOUTS, IDENTITY, is_stock, kind_of
 
 # Other libraries' LayerScale classes, once they are proven, with the name of the parameter that they multiply by.
@@ -19,6 +21,8 @@ SCALES: dict[type, str] = {}
 # dimensions can be per sample. With fewer, Hugging Face's mask means one thing to flash attention and another to sdpa.
 _BROADCAST = ("attn_mask", "rope", "shared_rel_pos_bias", "position_embeddings")
 _BATCHED = (*_BROADCAST, "attention_mask")
+_RULES = "fastdrop.conversion._paths"
+_whole = Exceptions()  # the branches that ran on every sample
 
 
 class Rate(NamedTuple):
@@ -64,11 +68,14 @@ def scale_of(scale: Any) -> Scale | None:
 
 
 def obstacle(steps: Sequence[Any]) -> tuple[Any, str | None] | None:
-    """As `first_mixing`. A step that is a function is the rule's own."""
-    modules: list[Any] = []
+    """As `first_mixing`. Of the steps that are functions, only the rules' own are known."""
+    others: list[Any] = []
     for step in steps:
-        modules += step.modules if type(step) is Call else (step,) if isinstance(step, nn.Module) else ()
-    return first_mixing(modules)
+        if type(step) is Call:
+            others += step.modules
+        elif type(step) is not Scale and (type(step) is not FunctionType or step.__module__ != _RULES):
+            others.append(step)
+    return first_mixing(others)
 
 
 def _is_understood(name: str, value: Any, samples: int) -> bool:
@@ -87,12 +94,16 @@ def _can_skip(x: Tensor, steps: Sequence[Any]) -> bool:
         for name, value in step.options.items() if type(step) is Call else ():
             if value is not None and not _is_understood(name, value, x.shape[0]):
                 return False
-    return x.dim() > 2 and obstacle(steps) is None
+    if x.dim() <= 2:
+        return False
+    found = obstacle(steps)
+    return not _whole.holds_for(x, found is not None, may_be_new=found is not None and found[1] is None)
 
 
 def _taken(value: Any, key: Any, p: float, rows: Tensor) -> Any:
     if isinstance(value, (tuple, list)):
-        return type(value)([_taken(item, key, p, rows) for item in value])
+        items = [_taken(item, key, p, rows) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     is_per_sample = isinstance(value, Tensor) and value.dim() == 4 and value.shape[0] != 1
     return drop_path.take(key, p, value, rows) if is_per_sample else value
 

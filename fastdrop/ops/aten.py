@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastdrop.backends import rule
 from fastdrop.ops import attention, dropout, fusable
-from fastdrop.ops.sdpa_settings import user_has_chosen
 from fastdrop.runtime import private
 from fastdrop.runtime.drop import DTYPES, Backend, Drop
 from fastdrop.runtime.op import Operand
@@ -67,7 +66,7 @@ class _AlsoInAttention(Override):
 
 @private.never_compiled
 def _attend(query: Tensor, keys: Tensor, value: Tensor, mask: Operand, p: float, *options: Any) -> Operand:
-    if query.is_cpu and user_has_chosen(query):  # a GPU's plan asks for itself
+    if query.is_cpu and attention.user_has_chosen(query):  # a GPU's plan asks for itself
         return None
     return run(_plan_attention, None, p, (query, keys, value, mask), options)
 

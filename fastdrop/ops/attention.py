@@ -12,16 +12,26 @@ from fastdrop.backends import reference, rule
 from fastdrop.backends.reference import Softmax
 from fastdrop.ops import attention_checks, cpu_attention, gpu_attention
 from fastdrop.ops.casting import autocast_dtype, cast
-from fastdrop.ops.sdpa_settings import user_has_chosen
 from fastdrop.runtime import door, private
 from fastdrop.runtime.drop import Backend, Dims, Drop, row_order
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.key import own_key
 from fastdrop.runtime.op import Operand, Operands
 from fastdrop.runtime.plans import Plan, run
+from fastdrop.runtime.repeating import Exceptions
 
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _CONTIGUOUS, _HEADS_INSIDE = (0, 1, 2, 3), (0, 2, 1, 3)
+_chosen = Exceptions()
+
+
+def user_has_chosen(query: Tensor) -> bool:
+    """Whether one of torch's kernels is switched off, as by `sdpa_kernel`. Such a call stays torch's."""
+    settings = torch.backends.cuda
+    is_free = settings.flash_sdp_enabled()  # the CPU's flash kernel obeys this too
+    if query.is_cuda:
+        is_free = is_free and settings.mem_efficient_sdp_enabled() and settings.math_sdp_enabled()
+    return _chosen.holds_for(query, not is_free)
 
 
 def _laid_out(tensor: Tensor, order: Dims) -> Tensor:

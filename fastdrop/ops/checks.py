@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdrop.ops.casting import autocast_dtype
+from fastdrop.runtime import private
 from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -88,7 +89,15 @@ def per_sample(name: str, value: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, but must start with the {x.size(0)} samples of x")
 
 
-def branch_result(value: Tensor, given: Tensor) -> None:
+def version(x: Tensor) -> int | None:
+    """A count of the writes to x, where it has one that can be read."""
+    is_readable = private.is_plain(x) and not private.is_compiling() and not x.is_inference()
+    return private.version(x) if is_readable else None
+
+
+def branch_result(value: Tensor, given: Tensor, version_before: int | None) -> None:
+    if version_before is not None and version(given) != version_before:
+        raise RuntimeError("branch changed its input in place, which would reach the residual only in some calls")
     tensor("the result of branch", value, given)
     if not given.is_nested and value.shape != given.shape:
         raise ValueError(f"branch must keep the shape {tuple(given.shape)}, but returned {tuple(value.shape)}")

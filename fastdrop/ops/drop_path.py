@@ -209,7 +209,8 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_rows: Operand, grad: Operand, _: None) -> Any:
         if grad_rows is not None:
-            grad = grad_rows.new_zeros(ctx.shape) if grad is None else grad
+            grad_rows = grad_rows.to_dense()
+            grad = grad_rows.new_zeros(ctx.shape) if grad is None else grad.to_dense()
             grad = merge(ctx.key, ctx.p, grad_rows, grad, weighting="ONES")
         return None, None, None, grad
 
@@ -248,7 +249,8 @@ def plan_split(key: Operand, p: float, x: Tensor, skips: bool) -> Plan:
         return in_torch_ops
     forks, nodes = bool(needs_of(x=x)) and rule.sums_gradients(x), {}
     needs = () if forks else needs_of(x=x)
-    least = math.inf if not skips else rule.SKIPS_FROM if needs else 0.0
+    # This must not depend on gradients: a reentrant checkpoint runs forward without them, and then with them.
+    least = math.inf if not skips else 0.0 if rule.sums_gradients(x) else rule.SKIPS_FROM
 
     def plan(key: Operand, p: float, x: Tensor) -> Any:
         if p < least or (rows := most_kept(count, p)) == count:
@@ -269,8 +271,14 @@ def plan_take(key: Operand, p: float, values: Tensor, taken: Tensor) -> Plan:
     if key is None or private.is_known(rows == count):
         return lambda key, p, values, taken: values
     drop = Drop(p).over(tuple(range(values.dim())), rule.backend_for_samples(Drop(p), key, taken))
-    if private.is_plain(values) and private.is_known(values.stride(0) == 0) and not values.requires_grad:
-        return lambda key, p, values, taken: values.narrow(0, 0, rows)
+    if private.is_plain(values) and not values.requires_grad:
+        sizes = zip(values.shape, values.stride(), strict=True)
+        repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
+        if repeats[0]:
+            return lambda key, p, values, taken: values.narrow(0, 0, rows)
+        if any(repeats):  # as in an expanded mask, which must not become dense
+            once, shape = tuple(slice(1 if each else None) for each in repeats), (rows, *values.shape[1:])
+            return lambda key, p, values, taken: run(plan_take, key, p, (values[once], taken), ()).expand(shape)
     drop = drop._replace(order=memory_order(values)) if private.is_plain(values) else drop
     return lambda key, p, values, taken: _Shuffle(drop._replace(p=p), key, count, rows).take(values)
 

@@ -362,3 +362,33 @@ def test_each_family_of_timm(subtests):
             dropping = {label for label, module in model.named_modules() if getattr(module, "drop_prob", 0)}
             assert {site.name for site in sites if site.status in ("skips", "fused", "alone")} >= dropping
             assert len(model(x)) == 2
+
+
+def vit_block(**options):
+    blocks = pytest.importorskip("timm.models.vision_transformer")
+    return fastdrop.convert(blocks.Block(8, 2, drop_path=0.5, **options))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_hooked_first", [False, True])
+def test_a_hook_that_comes_or_goes_before_a_checkpoint_recomputes(reentrant, is_hooked_first):
+    block, x, gradients = vit_block(proj_drop=0.2), torch.randn(8, 3, 8), []
+    hook = partial(block.mlp.fc1.register_forward_hook, lambda *_: None)
+    for run in (block, partial(checkpoint, block, use_reentrant=reentrant)):
+        handle = hook() if is_hooked_first else None
+        torch.manual_seed(1)
+        out = run(leaf := x.clone().requires_grad_())
+        handle = handle.remove() if handle else hook()
+        out.sum().backward()
+        gradients.append(leaf.grad)
+        if handle:
+            handle.remove()
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("place", ["norm_layer", "act_layer"])
+def test_a_plain_function_in_a_branch_sees_every_sample(place):
+    seen = []
+    block = vit_block(**{place: lambda *_, **__: lambda x: seen.append(len(x)) or x - x.mean(0)})
+    block(torch.randn(8, 3, 8))
+    assert set(seen) == {8} and "is not known to treat samples apart" in fastdrop.explain(block)

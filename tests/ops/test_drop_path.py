@@ -325,3 +325,32 @@ def test_cuda_graph_replays_draw_anew(each_backward):
         assert torch.equal(out, grad) and (out[:, 0] == 3).sum() == 32
         seen.add(tuple(out[:, 0].tolist()))
     assert len(seen) == 3
+
+
+def test_a_reentrant_checkpoint_at_a_rate_too_low_to_skip(device):
+    x, branch = torch.randn(64, 3, 4, device=device), lambda x: torch.nn.functional.dropout(x.sin())
+    block = partial(residual_drop_path, branch, p=0.04)
+    gradients = []
+    for run in (block, partial(checkpoint, block, use_reentrant=True)):
+        torch.manual_seed(1)
+        run(leaf := x.clone().requires_grad_()).sum().backward()
+        gradients.append(leaf.grad)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("p", [0.01, 0.5])
+def test_a_branch_that_writes_to_its_input_raises(p):
+    with pytest.raises(RuntimeError, match="changed its input in place"):
+        residual_drop_path(torch.relu_, torch.randn(8, 3), p=p)
+
+
+def test_an_expanded_argument_stays_expanded():
+    mask, seen = torch.arange(8.0).view(8, 1, 1).expand(8, 50, 50), []
+    residual_drop_path(lambda x, mask: seen.append((x, mask)) or x, torch.arange(8.0), mask, p=0.5)
+    ((x, taken),) = seen
+    assert taken.stride()[1:] == (0, 0) and torch.equal(taken, x.view(4, 1, 1).expand(4, 50, 50))
+
+
+def test_a_branch_with_a_sparse_gradient(each_backward):
+    index = torch.tensor([2, 0, 1])
+    assert_matches(torch.randn(6, 3), 0.5, lambda x: x.gather(1, index.expand(x.shape), sparse_grad=True))

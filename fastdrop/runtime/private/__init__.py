@@ -48,7 +48,7 @@ from fastdrop.runtime.private.modules import (
     overrides_functions,
     weight_and_bias,
 )
-from fastdrop.runtime.private.names import ATTENTION, TRANSFORMER_LAYERS, constant, has
+from fastdrop.runtime.private.names import REPEATS, TRANSFORMER_LAYERS, constant, has
 from fastdrop.runtime.private.state import (
     is_counting_flops,
     is_exporting,

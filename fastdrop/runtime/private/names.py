@@ -17,7 +17,8 @@ FUSING = "dropout modules are not fused with their neighbours"
 TRANSFORMER_LAYERS = "torch's own transformer layers are not fused"
 FLOP_COUNTS = "FlopCounterMode misses the products in fastdrop's kernels"
 RAW_STREAM = "each launch on a GPU takes more host time"
-ATTENTION = "`enable` leaves attention to torch, and so does any call on a GPU that has no key"
+ATTENTION = "attention on a GPU is torch's own, unless it is given a key"
+REPEATS = "a hook or `sdpa_kernel` block must not change between a checkpoint's forward and its backward"
 TILE_TIMING = "tiles are timed less precisely"
 OTHER_DRIVERS = "Triton's kernels run on CPU tensors only under TRITON_INTERPRET=1"
 
@@ -107,11 +108,8 @@ NEEDS = {
     TRANSFORMER_LAYERS: ["torch.nn.functional._canonical_mask", "torch.nn.functional._none_or_dtype"],
     FLOP_COUNTS: ["torch.utils._python_dispatch._get_current_dispatch_mode_stack"],
     RAW_STREAM: ["torch._C._cuda_getCurrentRawStream"],
-    ATTENTION: [
-        "torch._C._current_graph_task_id",
-        "torch._fused_sdp_choice",
-        "torch.utils._python_dispatch._disable_current_modes",
-    ],
+    ATTENTION: ["torch._fused_sdp_choice", "torch.utils._python_dispatch._disable_current_modes"],
+    REPEATS: ["torch._C._current_graph_task_id", "torch.utils._python_dispatch._disable_current_modes"],
     TILE_TIMING: ["torch.cuda._sleep"],
     OTHER_DRIVERS: ["triton.runtime.driver._active"],
 }

@@ -37,12 +37,12 @@ def is_plain_backward() -> bool:
 
 
 def is_in_backward() -> bool:
-    """It needs ATTENTION."""
+    """It needs REPEATS."""
     return _C._current_graph_task_id() != -1
 
 
 def without_modes() -> AbstractContextManager[Any]:
-    """Hides what runs inside from tracers and dispatch modes. It needs ATTENTION."""
+    """Hides what runs inside from tracers and dispatch modes. It needs ATTENTION or REPEATS."""
     return torch.utils._python_dispatch._disable_current_modes() if mode_count() else nullcontext()
 
 
