@@ -161,6 +161,21 @@ def one_query(batch: int, heads: int, keys: int, width: int) -> Step:
     return _step(functools.partial(nn.functional.scaled_dot_product_attention, dropout_p=0.1), inputs, [])
 
 
+def attention(is_padded: bool) -> Step:
+    inputs = [torch.randn(8, 128, 12, 64).transpose(1, 2).requires_grad_() for _ in range(3)]
+    mask = torch.ones(8, 1, 128, 128, dtype=torch.bool) if is_padded else None
+    return _step(
+        functools.partial(nn.functional.scaled_dot_product_attention, attn_mask=mask, dropout_p=0.1), inputs, []
+    )
+
+
+def padded_bert() -> Step:
+    """A mask of zeros, because transformers drops one that hides nothing."""
+    model, tokens = models.MODELS["bert"](0.1, None, True).model, torch.randint(1000, (32, 128))
+    mask, leaves = torch.zeros_like(tokens), list(model.parameters())
+    return lambda: torch.autograd.grad(model(tokens, mask).last_hidden_state.mean(), leaves)
+
+
 def gpt2_with_lora() -> Pair:
     import peft
     import transformers
@@ -224,6 +239,9 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
         "GPT-2 with LoRA, compiled": gpt2_with_lora,
         "enable: dropout": lambda: enabled(lambda: stock_step(DROP, TOKENS)),
         "enable: dropout, eval": lambda: enabled(lambda: stock_step(DROP().eval, TOKENS)),
+        "enable: attention, padded": lambda: enabled(lambda: attention(is_padded=True)),
+        "enable: attention, left to flash": lambda: enabled(lambda: attention(is_padded=False)),
+        "enable: BERT-base, padded": lambda: enabled(padded_bert),
         "enable: BERT-base": lambda: enabled(lambda: library("bert").stock),
         "enable: encoder layer, compiled": lambda: enabled(lambda: stock_step(ENCODER, TOKENS, compiled=True)),
     },
