@@ -1,7 +1,9 @@
 // Kernels over torch's own dropout and attention. fastdrop/runtime/overrides.py does the same in Python.
 #pragma once
 
+#include <ATen/SDPBackend.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/dropout_ops.h>
 #include <ATen/ops/feature_dropout_compositeimplicitautograd_dispatch.h>
@@ -9,6 +11,7 @@
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <c10/core/impl/PythonDispatcherTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include "node.h"
@@ -27,9 +30,15 @@ class Inside {
 
 inline bool drops(const at::Tensor&, double p, bool train) { return train && p > 0 && p <= 1; }
 
-inline bool drops(const at::Tensor& query, const at::Tensor&, const at::Tensor&, const std::optional<at::Tensor>&, double p,
-                  bool, std::optional<double>, bool) {
-  return drops(query, p, true);
+// A GPU call that torch would give to its flash or cuDNN kernel is spared the way through Python, which would decline it.
+inline bool drops(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& value,
+                  const std::optional<at::Tensor>& mask, double p, bool is_causal, std::optional<double> scale, bool gqa) {
+  if (!drops(query, p, true)) return false;
+  const auto is_usual = [](const at::Tensor& tensor) { return tensor.is_cuda() && is_plain(tensor) && tensor.dim() == 4; };
+  const bool is_watched = c10::impl::PythonDispatcherTLS::get_state() || c10::impl::dispatch_mode_enabled();
+  if (is_watched || (mask && mask->defined()) || !is_usual(query) || !is_usual(keys) || !is_usual(value)) return true;
+  const auto backend = at::SDPBackend(at::_fused_sdp_choice(query, keys, value, mask, p, is_causal, scale, gqa));
+  return backend == at::SDPBackend::math || backend == at::SDPBackend::efficient_attention;
 }
 
 // Undefined if the function returns None.

@@ -22,7 +22,7 @@ class Override(NamedTuple):
     """Its functions take all of the op's arguments by position."""
 
     op: Any
-    drops: Callable[..., bool]  # whether to call `serve`. overrides.h has the same tests
+    drops: Callable[..., bool]  # whether to call `serve`. overrides.h has these tests too
     serve: Callable[..., Tensor | None]  # None leaves the call to torch
 
     def decompose(self, *arguments: Any) -> Tensor:
