@@ -155,9 +155,8 @@ def attention_query_kernel(
     mask, factor = (read_key(key_ptr, key_value), threshold, ()), tl.cast(factor, tl.float32)
     scale = unpack_scale(scale_bits, tl.float32)
     g = load_rows(grad, head, offs_m, Q, VALUE_WIDTH)
-    mean = tl.sum(g.to(tl.float32) * load_rows(out, head, offs_m, Q, VALUE_WIDTH).to(tl.float32), 1) / tl.maximum(
-        scale, 1
-    )
+    products = g.to(tl.float32) * load_rows(out, head, offs_m, Q, VALUE_WIDTH).to(tl.float32)
+    mean = tl.sum(products, 1) / tl.maximum(scale, 1)  # at p = 1 the scale is 0, and so is the output
     tl.store(means_ptr + rows, mean, offs_m < Q)
     if grad_query is not None or grad_scores is not None:
         q = load_rows(query, head, offs_m, Q, WIDTH)
@@ -171,17 +170,15 @@ def attention_query_kernel(
                 tile, is_masked, remaining = next_tile(remaining, masked)
                 start_n = first + tile * SQUARE
                 offs_n = start_n + interleaved_keys(SQUARE)
-                k, v = (
-                    load_rows(keys, shared_head, offs_n, K, WIDTH),
-                    load_rows(value, shared_head, offs_n, K, VALUE_WIDTH),
-                )
+                k = load_rows(keys, shared_head, offs_n, K, WIDTH)
+                v = load_rows(value, shared_head, offs_n, K, VALUE_WIDTH)
                 scores = scores_of(q, k, masks, head, (Q, K), offs_m, start_n, is_masked, factor, CAUSAL, SCALED)
                 weights = weights_of(scores, peak, log_sum, factor, SCALED)
                 slopes = dropped(weights, mask, rows, start_n, K) * tl.dot(g, tl.trans(v)) - weights * mean[:, None]
                 acc = wait_for(tl.dot(slopes.to(k.dtype), k, acc))
                 if grad_scores is not None:
                     _store_scores(interleave(slopes * scale), grad_scores, head, offs_m, start_n, Q)
-            if grad_scores is not None:
+            if grad_scores is not None:  # the skipped tiles have a gradient of 0
                 for start_n in range(first, tl.minimum(first + SET * SQUARE, K), SQUARE):
                     if visible >> tl.cast((start_n - first) // SQUARE, tl.uint32) & 1 == 0:
                         _store_scores(tl.zeros((SQUARE, SQUARE), tl.float32), grad_scores, head, offs_m, start_n, Q)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from fastdrop.kernels.mask import drop_held_blocks
+from fastdrop.runtime.drop import broadcasting_strides
 
 SQUARE = tl.constexpr(64)  # a tile has this many queries by this many keys, and one flag
 SHOWS, ALTERS = tl.constexpr(1), tl.constexpr(2)  # the mask lets some score through; it changes some score
@@ -27,7 +28,7 @@ def strided(tensor: Any) -> tuple[Any, ...] | None:
     """
     if tensor is None:
         return None
-    *outer, last = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    *outer, last = broadcasting_strides(tensor)
     return tensor, *[stride * tensor.itemsize for stride in outer], last, tensor.shape[3] * tensor.itemsize
 
 

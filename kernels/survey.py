@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fastdrop.kernels import launch
 from fastdrop.kernels.scores import ALTERS, SHOWS, SQUARE, pointers, strided
+from fastdrop.kernels.tuning import cdiv
+from fastdrop.runtime.drop import broadcasting_strides
 from fastdrop.runtime.recorder import empty
 
 # Libraries hide a score by adding the lowest float, which is -65,504 in float16. Such a score counts for nothing,
@@ -54,17 +56,14 @@ def survey_kernel(
     inside = (rows < Q) & (columns < K)
     if bits is not None:
         words = tl.sum(tl.reshape((values != 0).to(tl.int32) << steps % 32, (SQUARE, SQUARE // 32, 32)), 2)
-        tl.store(
-            pointers(bits, head, rows, square_n * (SQUARE // 32) + tl.arange(0, SQUARE // 32)[None, :]), words, rows < Q
-        )
+        offs_word = square_n * (SQUARE // 32) + tl.arange(0, SQUARE // 32)[None, :]
+        tl.store(pointers(bits, head, rows, offs_word), words, rows < Q)
         shows, alters = _any(words != 0), _any(inside & (values == 0))
     else:
         values = values.to(tl.float32)
-        shows, alters = (
-            _any(inside & ~(values <= (HIDING if SKIPS_LOWEST else float("-inf")))),
-            _any(inside & (values != 0)),
-        )
-        if not shows:  # look for such a score where a usual mask has one: at both ends and on the diagonal
+        is_hidden = values <= (HIDING if SKIPS_LOWEST else float("-inf"))
+        shows, alters = _any(inside & ~is_hidden), _any(inside & (values != 0))
+        if not shows:  # look for a harmless entry where a usual row has one: at both ends and on the diagonal
             diagonal = tl.minimum(rows + tl.maximum(K - Q, 0), K - 1)
             has_one = _is_harmless(starts, rows < Q) | _is_harmless(starts + diagonal.to(tl.int64) * stride_n, rows < Q)
             has_one |= _is_harmless(starts + (K - 1).to(tl.int64) * stride_n, rows < Q)
@@ -83,22 +82,9 @@ def empty_results(attn_mask: Tensor, keys: int) -> tuple[Tensor, Tensor | None]:
 
 
 def survey(attn_mask: Tensor, keys: int, flags: Tensor, bits: Tensor | None, skips_lowest: bool) -> None:
-    (batch, heads, queries, length), sizes = attn_mask.shape, zip(attn_mask.shape, attn_mask.stride(), strict=True)
-    *outer, last = [0 if size == 1 else stride for size, stride in sizes]
+    batch, heads, queries, length = attn_mask.shape
+    *outer, last = broadcasting_strides(attn_mask)
     unit = 8 if bits is None and all(n % 8 == 0 for n in (*outer, length)) else 1
-    grid = batch * heads * flags.shape[2] * -(-keys // SQUARE.value)
-    strides = [stride // unit for stride in outer]
-    launch.launch(
-        survey_kernel,
-        grid,
-        attn_mask,
-        strided(flags),
-        strided(bits),
-        *strides,
-        last,
-        heads,
-        queries,
-        keys,
-        unit,
-        skips_lowest,
-    )
+    grid = batch * heads * flags.shape[2] * cdiv(keys, SQUARE.value)
+    tensors, strides = (attn_mask, strided(flags), strided(bits)), (*[stride // unit for stride in outer], last)
+    launch.launch(survey_kernel, grid, *tensors, *strides, heads, queries, keys, unit, skips_lowest)

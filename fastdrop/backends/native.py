@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from fastdrop.backends.reference import Softmax
-from fastdrop.runtime.drop import ACTIVATIONS, DTYPES, Drop, bias_runs, mask_runs, scale, threshold
+from fastdrop.runtime.drop import (
+    ACTIVATIONS,
+    DTYPES,
+    Drop,
+    bias_runs,
+    broadcasting_strides,
+    mask_runs,
+    scale,
+    threshold,
+)
 from fastdrop.runtime.extension import MISSING, C
 from fastdrop.runtime.operands import Elementwise
 from fastdrop.runtime.recorder import issue, layout_of
@@ -82,12 +91,6 @@ def elementwise(drop: Drop, key: Tensor, operands: Elementwise) -> None:
     issue(launch, key, operands)
 
 
-def _broadcasting_strides(tensor: Tensor | None) -> list[int]:
-    if tensor is None:
-        return [0] * 4
-    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
 def attention(drop: Drop, key: Tensor, softmax: Softmax, operands: AttentionOperands) -> None:
     """On a CPU. It is the backward pass if there is a grad_out."""
     query, keys, value, mask = operands[:4]
@@ -99,6 +102,6 @@ def attention(drop: Drop, key: Tensor, softmax: Softmax, operands: AttentionOper
         softmax.is_causal,
         softmax.factor(width),
         (threshold(drop.p), scale(drop.p)),
-        [_broadcasting_strides(operand) for operand in operands],
+        [[0] * 4 if operand is None else broadcasting_strides(operand) for operand in operands],
     )
     issue(C.attention[instruction_set()](job, operands.grad_out is not None), key, operands)

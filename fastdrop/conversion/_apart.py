@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastdrop.dropouts import unpatched
-from fastdrop.runtime.private import MODULES
+from fastdrop.runtime.private import (
+    BACKWARD_HOOKS,
+    BACKWARD_PRE_HOOKS,
+    COMPILED_CALL,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    MODULES,
+)
 from fastdrop.sequential import FORWARDS, IDENTITY, KINDS, LAYERS, NORM, kind_of
 
 _HUGGING_FACE = "beit convnext convnextv2 dinov2 dinov2_with_registers dinov3_convnext dinov3_vit swin"
@@ -62,6 +69,16 @@ def _attention_setting(module: Any) -> str | None:
     return f"has attn_implementation={name!r}"
 
 
+def _only_records_maps(module: Any) -> bool:
+    """Once asked for hidden states, transformers leaves a hook on each attention for its map, and sdpa gives none."""
+    state = module.__dict__
+    if "config" not in state or getattr(module.config, "_attn_implementation", None) != "sdpa":
+        return False
+    homes = [getattr(hook, "__module__", None) for hook in state[FORWARD_HOOKS].values()]
+    others = [state.get(name) for name in (FORWARD_PRE_HOOKS, BACKWARD_HOOKS, BACKWARD_PRE_HOOKS, COMPILED_CALL)]
+    return set(homes) == {"transformers.utils.output_capturing"} and "forward" not in state and not any(others)
+
+
 def _setting_check(cls: type) -> Callable[[Any], str | None] | None:
     if cls is nn.Softmax:
         return lambda module: None if module.dim == -1 else f"has dim={module.dim}"
@@ -111,7 +128,7 @@ def first_mixing(modules: Iterable[Any]) -> tuple[Any, str | None] | None:
         stock, forward, kind, setting = known
         if stock.forward is not forward:
             return module, "has a patched forward"
-        if not kind_of(module, kind):
+        if not kind_of(module, kind) and not _only_records_maps(module):
             return module, None
         if setting and (reason := setting(module)):
             return module, reason

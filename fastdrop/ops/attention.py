@@ -13,7 +13,7 @@ from fastdrop.backends.reference import Softmax
 from fastdrop.ops import attention_checks, cpu_attention, gpu_attention
 from fastdrop.ops.casting import autocast_dtype, cast
 from fastdrop.runtime import door, private
-from fastdrop.runtime.drop import Backend, Dims, Drop, row_order
+from fastdrop.runtime.drop import Backend, Dims, Drop, dense_in, distinct_part, row_order
 from fastdrop.runtime.forcing import forced
 from fastdrop.runtime.key import own_key
 from fastdrop.runtime.op import Operand, Operands
@@ -34,21 +34,13 @@ def user_has_chosen(query: Tensor) -> bool:
     return _chosen.holds_for(query, not is_free)
 
 
-def _laid_out(tensor: Tensor, order: Dims) -> Tensor:
-    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
 def _plan_kernel(key: Operand, p: float, *arguments: Any) -> Plan:
     """For inputs of four dimensions. `kernel` is the planner of the CPU's or the GPU's, and takes the options."""
     query, keys, value, attn_mask, kernel, *options = arguments
-    if attn_mask is not None and not attn_mask.requires_grad:
-        sizes = zip(attn_mask.shape, attn_mask.stride(), strict=True)
-        repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
-        if any(repeats):  # so that only the mask's distinct values are copied
-            once = tuple(slice(1 if is_repeated else None) for is_repeated in repeats)
-            return lambda key, p, query, keys, value, attn_mask: run(
-                _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (kernel, *options)
-            )
+    if attn_mask is not None and not attn_mask.requires_grad and (once := distinct_part(attn_mask)):
+        return lambda key, p, query, keys, value, attn_mask: run(
+            _plan_kernel, key, p, (query, keys, value, attn_mask[once]), (kernel, *options)
+        )
     with_bias = kernel(key, p, query, keys, value, attn_mask, None, *options)
     return lambda key, p, *inputs: with_bias(key, p, *inputs, None)
 
@@ -83,7 +75,7 @@ def plan_any_rank(
             outer = attn_mask.shape[:-3]
             attn_mask = _folded(attn_mask, outer if math.prod(outer) == 1 else tuple(batch), _heads(attn_mask))
         out = run(_plan_kernel, key, p, (*inputs, attn_mask), options)
-        return _laid_out(out.reshape(*leading, *out.shape[2:]), order)
+        return dense_in(out.reshape(*leading, *out.shape[2:]), order)
 
     return plan
 
@@ -97,7 +89,7 @@ def _plan_torch(softmax: Softmax, enable_gqa: bool, like_torch: bool) -> Plan:
 
 
 def _plan_reference(softmax: Softmax, order: Dims) -> Plan:
-    return lambda key, p, *inputs: _laid_out(
+    return lambda key, p, *inputs: dense_in(
         reference.attention(Drop(p), own_key(key, inputs[0].device), softmax, inputs), order
     )
 

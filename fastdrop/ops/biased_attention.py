@@ -43,7 +43,9 @@ def _are_apart(query: Tensor, keys: Tensor, value: Tensor, attn_mask: Operand, b
     return is_regular and (attn_mask is None or not attn_mask.requires_grad)
 
 
-def _plan_cast(key: Operand, p: float, inputs: Operands, is_causal: bool, scale: Any, bias_is_finite: bool) -> Plan:
+def _plan_after_casts(
+    key: Operand, p: float, inputs: Operands, is_causal: bool, scale: Any, bias_is_finite: bool
+) -> Plan:
     query, keys, value, attn_mask, bias = inputs
     decisions = [attention.decide(key, p, (query, keys, value, t), is_causal, scale, False) for t in (attn_mask, bias)]
     (backend, softmax, leading), (for_bias, *_) = decisions
@@ -88,7 +90,7 @@ def plan(key: Operand, p: float, *arguments: Any) -> Plan:
     if any(t is not None and t.dtype is not dtype for t, dtype in zip(inputs, dtypes, strict=True)):
         options = is_causal, scale, bias_is_finite
         return lambda key, p, *inputs: run(plan, key, p, tuple(map(cast, inputs, dtypes)), options)
-    return _plan_cast(key, p, inputs, is_causal, scale, bias_is_finite)
+    return _plan_after_casts(key, p, inputs, is_causal, scale, bias_is_finite)
 
 
 call = door.define(

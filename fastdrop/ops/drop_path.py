@@ -5,7 +5,6 @@ out from one key. A branch that has a row for every sample has them in their own
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from fastdrop.backends import reference, rule, samples
 from fastdrop.ops import checks, dropout
 from fastdrop.ops.casting import cast
 from fastdrop.runtime import door, private, traced
-from fastdrop.runtime.drop import Backend, Dims, Drop, memory_order, most_kept, scale
+from fastdrop.runtime.drop import Backend, Dims, Drop, dense_in, distinct_part, memory_order, most_kept, scale
 from fastdrop.runtime.key import new_key, own_key
 from fastdrop.runtime.node import bind
 from fastdrop.runtime.op import Names, Op, Operand, Tensors, needs_of
@@ -71,11 +70,6 @@ def _along(dim: int, values: Tensor, like: Tensor) -> Tensor:
     return values.reshape([-1] + [1] * (like.dim() - 1 - dim))
 
 
-def _laid_out(x: Tensor, order: Dims, change: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-    """change(x), dense in this order. `change` sees the dimensions in that order too."""
-    return change(x.permute(order)).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
 class _Shuffle:
     """The two passes in torch's ops, for a compiler, a transform or a layout that no kernel takes."""
 
@@ -92,7 +86,7 @@ class _Shuffle:
             return x
         order = self.drop.order
         dim, fuses = order.index(0), private.is_compiled(x) and not private.is_transformed()
-        return _laid_out(x, order, lambda x: _Pick.apply(x, dim, index, back) if fuses else x.index_select(dim, index))
+        return dense_in(x, order, lambda x: _Pick.apply(x, dim, index, back) if fuses else x.index_select(dim, index))
 
     def take(self, batch: Tensor) -> Tensor:
         return self._pick(batch, self.sample_at, self.row_of)
@@ -271,14 +265,11 @@ def plan_take(key: Operand, p: float, values: Tensor, taken: Tensor) -> Plan:
     if key is None or private.is_known(rows == count):
         return lambda key, p, values, taken: values
     drop = Drop(p).over(tuple(range(values.dim())), rule.backend_for_samples(Drop(p), key, taken))
-    if private.is_plain(values) and not values.requires_grad:
-        sizes = zip(values.shape, values.stride(), strict=True)
-        repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
-        if repeats[0]:
+    if private.is_plain(values) and not values.requires_grad and (once := distinct_part(values)):
+        if once[0].stop:  # all samples share it
             return lambda key, p, values, taken: values.narrow(0, 0, rows)
-        if any(repeats):  # as in an expanded mask, which must not become dense
-            once, shape = tuple(slice(1 if each else None) for each in repeats), (rows, *values.shape[1:])
-            return lambda key, p, values, taken: run(plan_take, key, p, (values[once], taken), ()).expand(shape)
+        shape = rows, *values.shape[1:]
+        return lambda key, p, values, taken: run(plan_take, key, p, (values[once], taken), ()).expand(shape)
     drop = drop._replace(order=memory_order(values)) if private.is_plain(values) else drop
     return lambda key, p, values, taken: _Shuffle(drop._replace(p=p), key, count, rows).take(values)
 
@@ -308,7 +299,7 @@ def plan_merge(
 
     def in_torch_ops(key: Operand, p: float, y: Tensor, residual: Operand, gamma: Operand) -> Tensor:
         shuffle = _Shuffle(drop._replace(p=p), new_key(y.device) if key is None else key, count, rows)
-        return _laid_out(_sum(shuffle.put(_times(y, gamma, dim), weights), residual, False), drop.order)
+        return dense_in(_sum(shuffle.put(_times(y, gamma, dim), weights), residual, False), drop.order)
 
     if not _has_kernel(drop):
         return in_torch_ops

@@ -19,8 +19,6 @@ from fastdrop.runtime.program import Function
 from fastdrop.runtime.recorder import call, conform, empty
 
 _PROJECTIONS, _TERMS = ("query", "keys", "value"), ("attn_mask", "bias")
-
-
 _PAD = Function(torch.constant_pad_nd, "constant_pad_nd")
 
 
@@ -177,10 +175,7 @@ def plan(
 
     def prepared(key: Operand, p: float, query: Tensor, keys: Tensor, value: Tensor, attn_mask: Any, bias: Any) -> Any:
         attn_mask = own(attn_mask) if is_aligned else _aligned(attn_mask, keys.shape[2])
-        return own(
-            run(
-                _plan_node, key, p, (own(query), own(keys), own(value), attn_mask, bias), (softmax, order, skips_lowest)
-            )
-        )
+        inputs = own(query), own(keys), own(value), attn_mask, bias
+        return own(run(_plan_node, key, p, inputs, (softmax, order, skips_lowest)))
 
     return prepared

@@ -1,7 +1,7 @@
 """What fixes one dropout besides its key, and the numbers that kernels derive from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -64,6 +64,22 @@ def row_order(tensor: Tensor, rank: int) -> Dims:
     """The tensor's memory order, with any dimensions that it lacks outermost, and with contiguous rows."""
     added = rank - tensor.dim()
     return *range(added), *[added + dim for dim in memory_order(tensor) if added + dim != rank - 1], rank - 1
+
+
+def dense_in(x: Tensor, order: Dims, change: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+    """change(x), dense in this order. `change` sees the dimensions in that order too."""
+    return change(x.permute(order)).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def broadcasting_strides(tensor: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def distinct_part(tensor: Tensor) -> tuple[slice, ...] | None:
+    """The index that leaves out an expanded tensor's repeats, if it has any."""
+    sizes = zip(tensor.shape, tensor.stride(), strict=True)
+    repeats = [private.is_known(stride == 0) and size > 1 for size, stride in sizes]
+    return tuple(slice(1 if is_repeated else None) for is_repeated in repeats) if any(repeats) else None
 
 
 def strides_in(order: Sequence[int], shape: Sequence[int]) -> Dims:

@@ -392,3 +392,28 @@ def test_a_plain_function_in_a_branch_sees_every_sample(place):
     block = vit_block(**{place: lambda *_, **__: lambda x: seen.append(len(x)) or x - x.mean(0)})
     block(torch.randn(8, 3, 8))
     assert set(seen) == {8} and "is not known to treat samples apart" in fastdrop.explain(block)
+
+
+@pytest.mark.parametrize("name", ["dinov2", "dinov3", "beit"])
+def test_attention_goes_on_skipping_once_hidden_states_were_asked_for(name, rows):
+    case = build(name)
+    case.model.set_attn_implementation("sdpa")
+    stock = with_fastdrop_decisions(case)
+    fastdrop.convert(case.model)
+    case()
+    before, states = rows.copy(), []
+    for model in (stock.model, case.model):
+        rows.clear()
+        torch.manual_seed(0)
+        states.append(model(**case.inputs, output_hidden_states=True).hidden_states)
+    assert rows == before
+    torch.testing.assert_close(*states)
+
+
+def test_it_compiles_whole_with_those_hooks(fresh_compiler):
+    case = build("dinov2")
+    case.model.set_attn_implementation("sdpa")
+    fastdrop.convert(case.model)(**case.inputs, output_hidden_states=True)
+    expected = step(case)
+    blocks(case.model)[-1].compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(step(case), expected)

@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 from flash_cases import MASKS, SHAPES, check_case
+from test_recorded_launches import record  # noqa: F401
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 BF16, F16 = torch.bfloat16, torch.float16
@@ -36,3 +37,11 @@ def test_values(arch, dtype, mask, shape):
     with importlib.import_module("ptxsim").simulate(arch=arch) as launched:
         check_case("cpu", dtype, mask, **SMALL | SHAPES[shape])
     assert {"attention_kernel", "attention_query_kernel", "attention_keys_kernel"} <= {each.name for each in launched}
+
+
+@slow
+def test_a_recorded_plan(record):  # noqa: F811
+    """Its operands are tuples, which a recorded launch must take apart as Triton does."""
+    driver = record()
+    check_case("cpu", BF16, "hidden_rows", batch=2, heads=(2, 1), queries=20, keys=70)
+    assert len(driver.launched) == 4
