@@ -20,6 +20,7 @@ import torch._inductor.lowering
 import torch.nn.functional as F
 from torch import nn
 from torch._inductor.virtualized import V
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -129,6 +130,20 @@ def use_gpu_helpers():
             assert gpu.current_stream(1) == 8
 
 
+def use_attention():
+    import fastdrop
+    from fastdrop.runtime.private import gpu, names
+
+    x = torch.randn(1, 1, 3, 4)
+    if names.missing(names.REPEATS):
+        fastdrop.enable()
+        with sdpa_kernel(SDPBackend.MATH):
+            check_slope(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=P), x)
+        fastdrop.disable()
+    elif names.missing(names.ATTENTION):
+        assert gpu.attention_backend((x, x, x, None), P, False, False) is None
+
+
 def use_without(path, folder):
     hide(path)
     with warnings.catch_warnings(record=True) as caught:
@@ -144,6 +159,7 @@ def use_without(path, folder):
         if any(map(names.missing, compiled)):
             use_compiled(fullgraph=not path.endswith("_marked_constant"))  # without that, Dynamo must stop to ask
         fastdrop.disable()
+        use_attention()
         if any(map(names.missing, (names.TILE_TIMING, names.RAW_STREAM, names.OTHER_DRIVERS))):
             use_gpu_helpers()
     return {"kept": kept, "warnings": [str(each.message) for each in caught if "fastdrop" in str(each.message)]}

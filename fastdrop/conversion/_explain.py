@@ -196,6 +196,7 @@ def _rule_chains(module: nn.Module, stock: type, match: Match, inlined: list[int
         return Symbol(trace, "result")
 
     def record_branch(x: Any, *steps: Any, path: Any, scale: Any = None, **form: Any) -> Symbol:
+        steps = tuple(step for step in steps if isinstance(step, (Call, Symbol, nn.Module)))  # the rest are the rule's
         modules = [real(module) for step in steps for module in (step.modules if type(step) is Call else [step])]
         scale = scale._replace(gamma=real(scale.gamma)) if type(scale) is Scale else real(scale)
         rows.append(_Branch(modules, real(path), scale))

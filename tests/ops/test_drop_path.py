@@ -178,7 +178,7 @@ def test_nothing_of_the_callers_is_changed_or_needed_later(device, each_backward
     leaf, key = torch.randn(7, 4, device=device, requires_grad=True), fastdrop.new_key(device)
     expected = results(lambda x: x + masked(x * 2, P, key), leaf)
     x, grad = leaf.clone(), results(torch.clone, leaf)[1]
-    out, before = residual_drop_path(lambda rows: rows.mul_(2), x, p=P, key=key), grad.clone()
+    out, before = residual_drop_path(lambda rows: rows * 2, x, p=P, key=key), grad.clone()
     assert torch.equal(x, leaf)
     x.zero_(), key.zero_(), out.add_(0)
     for _ in range(2):
