@@ -7,6 +7,7 @@ if startup.is_being_launched():
     startup.exec_python()
 
 from fastdrop import functional
+from fastdrop.comparison import compare
 from fastdrop.conversion import convert, explain, revert
 from fastdrop.dropouts import Dropout, Dropout1d, Dropout2d, Dropout3d
 from fastdrop.enabling import disable, enable, is_enabled
@@ -41,6 +42,7 @@ __all__ = [
     "LinearDropout",
     "ResidualDropPath",
     "Sequential",
+    "compare",
     "convert",
     "disable",
     "enable",

@@ -144,6 +144,13 @@ def use_attention():
         assert gpu.attention_backend((x, x, x, None), P, False, False) is None
 
 
+def use_compare():
+    import fastdrop
+
+    found = fastdrop.compare(stock_models()[0], lambda model: model(torch.randn(4, 16)).sum().backward(), rounds=2)
+    assert found.results["fastdrop"].calls is None and "No dropout ran" not in found
+
+
 def use_without(path, folder):
     hide(path)
     with warnings.catch_warnings(record=True) as caught:
@@ -160,6 +167,8 @@ def use_without(path, folder):
             use_compiled(fullgraph=not path.endswith("_marked_constant"))  # without that, Dynamo must stop to ask
         fastdrop.disable()
         use_attention()
+        if names.missing(names.WATCHING):
+            use_compare()
         if any(map(names.missing, (names.TILE_TIMING, names.RAW_STREAM, names.OTHER_DRIVERS))):
             use_gpu_helpers()
     return {"kept": kept, "warnings": [str(each.message) for each in caught if "fastdrop" in str(each.message)]}

@@ -108,6 +108,11 @@ def _converted_class(module: nn.Module, stock: Any, rules: Callable) -> type:
     return subclass(stock, match) if match else stock
 
 
+def _convert_dropout(module: nn.Module, stock: Any) -> None:
+    _redirect(module, stock.forward, converted_forward, converting=True)
+    classes.convert_dropout(module)
+
+
 def convert[Model: nn.Module](model: Model) -> Model:
     """Makes the model's dropouts run in fastdrop's kernels, fused where possible. Changes it in place and returns it.
 
@@ -119,8 +124,7 @@ def convert[Model: nn.Module](model: Model) -> Model:
         stock = _stock_class(module)
         if stock in TWINS:
             swap(module, stock)
-            _redirect(module, stock.forward, converted_forward, converting=True)
-            classes.convert_dropout(module)
+            _convert_dropout(module, stock)
         else:
             swap(module, _converted_class(module, stock, rules))
     return model
@@ -135,3 +139,24 @@ def revert[Model: nn.Module](model: Model) -> Model:
         if classes.is_converted_dropout(module):
             _redirect(classes.revert_dropout(module), converted_forward, type(module).forward, converting=False)
     return model
+
+
+def remember_classes(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that converts just the modules that are converted now, and reverts the others."""
+    found = [
+        (module, type(module), own_class(module), classes.is_converted_dropout(module), _MARK in vars(module))
+        for module in model.modules()
+    ]
+
+    def undo() -> None:
+        revert(model)
+        swap = _swapper()
+        for module, outermost, own, is_converted_dropout, is_marked in found:
+            swap(module, own)
+            module.__class__ = outermost  # `swap` makes wrapper classes anew
+            if is_converted_dropout:
+                _convert_dropout(module, own)
+            if is_marked:
+                vars(module)[_MARK] = True
+
+    return undo

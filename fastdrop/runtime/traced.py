@@ -32,6 +32,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Layer: "int[]",  # a convolution's geometry, or nothing for a Linear
 }
 _fields: dict[type, dict[str, Any]] = {}  # the annotations of each op, and of the named tuples among its fields
+_forward_ops: dict[str, type] = {}  # each op, by the name of its forward in the dispatcher
 _saved_names: dict[type, Names] = {}  # `backward`'s parameters after the gradient
 
 
@@ -129,9 +130,16 @@ def register[Class: type[Op]](cls: Class) -> Class:
     _self, _key, *inputs = inspect.signature(cls.forward).parameters
     _self, _key, _grad, *saved = inspect.signature(cls.backward).parameters
     cls.inputs, _saved_names[cls] = tuple(inputs), tuple(saved)
+    _forward_ops[f"fastdrop::{cls.__name__}Forward"] = cls
     _define(cls, f"{cls.__name__}Forward", _forward, cls.inputs)
     _define(cls, f"{cls.__name__}Backward", _backward, ("grad", *saved))
     return cls
+
+
+def op_of(function: Any, arguments: dict[str, Any]) -> Op | None:
+    """The op whose forward a dispatch mode has been shown, if it is one."""
+    cls: Any = _forward_ops.get(function.name())
+    return cls and _rebuilt(cls, iter([*arguments.values()][1 + len(cls.inputs) :]))
 
 
 def forward(op: Op, key: Tensor, inputs: Sequence[Operand]) -> list[Tensor]:

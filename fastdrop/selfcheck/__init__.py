@@ -1,13 +1,13 @@
 """`python -m fastdrop`: prints versions, builds the C++ runtime, and checks every family of kernels afresh."""
 
 import os
-import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from fastdrop.backends import native, triton
-from fastdrop.backends.proof import Trial, Verdict, version
+from fastdrop.backends.proof import Trial, Verdict
+from fastdrop.comparison._report import versions
 from fastdrop.runtime import extension, loader
 from fastdrop.runtime.drop import Backend
 from fastdrop.selfcheck.families import ON_CPU, ON_GPU, Family
@@ -59,8 +59,7 @@ def _check_gpu(device: torch.device) -> list[bool]:
 
 
 def main() -> int:
-    versions = {"fastdrop": version("fastdrop-torch"), "torch": torch.__version__, "Triton": version("triton")}
-    print(*(f"{name} {number}" for name, number in versions.items()), f"Python {platform.python_version()}", sep=", ")
+    print(versions())
     try:
         print(f"Plans run in the C++ runtime, {loader.load(again=True).__file__}")
     except loader.Unavailable as reason:

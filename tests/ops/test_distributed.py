@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import time
 from unittest import mock
 
 import pytest
@@ -139,11 +140,27 @@ def gathered_input(rank, mesh):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+def comparing(rank, mesh):
+    """The ranks take the same steps though one is slower, and training then goes on as if they had not."""
+
+    def step(model):
+        time.sleep(0.002 * rank)
+        loss(model, rank, 7).backward()
+
+    def sharded(model):
+        return fully_shard(model, mesh=mesh)
+
+    for wrap in (nn.parallel.DistributedDataParallel, sharded):
+        models = [wrap(nn.Sequential(*network())) for _ in range(2)]
+        assert fastdrop.compare(models[0], step, rounds=2).results["fastdrop"].calls
+        torch.testing.assert_close(train(models[0], [rank]), train(models[1], [rank]), rtol=0, atol=0)
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (data_parallel, skipping_blocks, tensor_parallel, dtensors, gathered_input):
+    for check in (data_parallel, skipping_blocks, tensor_parallel, dtensors, gathered_input, comparing):
         check(rank, mesh)
     store.with_name(f"passed{rank}").touch()
     dist.destroy_process_group()

@@ -20,12 +20,14 @@ from fastdrop.runtime.private.dispatcher import (
     by_position,
     call_by_position,
     can_enable,
+    can_watch,
     composite_kernel,
     destroy_library,
     forget_dispatch,
     has_kernel,
     has_python_dispatcher,
     retag_compiled_graphs,
+    watching,
 )
 from fastdrop.runtime.private.gpu import attention_backend, current_stream, keep_gpu_busy, triton_driver
 from fastdrop.runtime.private.inductor import falls_back_for_random, is_traced_for_inductor, lower_as_seeds

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import _C, Tensor
 
-from fastdrop.runtime.private.names import ENABLE, KERNELS, find, has
+from fastdrop.runtime.private.names import ENABLE, KERNELS, REPEATS, WATCHING, find, has
 
 _UNFORCED = find("cache_key_tag.env_value_force")
 
@@ -64,6 +65,25 @@ def has_python_dispatcher() -> bool:
 
 def forget_dispatch(op: Any) -> None:
     op._dispatch_cache.clear()
+
+
+def can_watch() -> bool:
+    return can_enable() and has(REPEATS) and has(WATCHING)
+
+
+def watching(see: Callable[[Any, dict[str, Any]], None]) -> AbstractContextManager[Any]:
+    """Shows `see` each op that runs inside, with all of its arguments by name. Ask `can_watch` first."""
+
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, op: Any, _types: Any, given: Any = (), named: Any = None) -> Any:
+            if schema := getattr(op, "_schema", None):  # torch.cond and its like have none
+                names = [spec.name for spec in schema.arguments]
+                see(op, dict(zip(names, by_position(op, given, named or {}), strict=True)))
+            return op(*given, **(named or {}))
+
+    return Watcher()
 
 
 def retag_compiled_graphs(tag: str | None) -> None:

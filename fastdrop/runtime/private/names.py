@@ -19,6 +19,7 @@ FLOP_COUNTS = "FlopCounterMode misses the products in fastdrop's kernels"
 RAW_STREAM = "each launch on a GPU takes more host time"
 ATTENTION = "attention on a GPU is torch's own, unless it is given a key"
 REPEATS = "a hook or `sdpa_kernel` block must not change between a checkpoint's forward and its backward"
+WATCHING = "`compare` does not list the dropouts that ran"
 TILE_TIMING = "tiles are timed less precisely"
 OTHER_DRIVERS = "Triton's kernels run on CPU tensors only under TRITON_INTERPRET=1"
 
@@ -110,6 +111,7 @@ NEEDS = {
     RAW_STREAM: ["torch._C._cuda_getCurrentRawStream"],
     ATTENTION: ["torch._fused_sdp_choice", "torch.utils._python_dispatch._disable_current_modes"],
     REPEATS: ["torch._C._current_graph_task_id", "torch.utils._python_dispatch._disable_current_modes"],
+    WATCHING: ["torch.utils._python_dispatch.TorchDispatchMode"],
     TILE_TIMING: ["torch.cuda._sleep"],
     OTHER_DRIVERS: ["triton.runtime.driver._active"],
 }
