@@ -1,6 +1,7 @@
 """`compare` reports what ran, judges noise soundly, and leaves everything as it found it."""
 
 import random
+import weakref
 from itertools import permutations
 
 import numpy as np
@@ -100,11 +101,13 @@ def state_of(model, optimizer, device):
 def test_it_leaves_everything_as_it_found_it(device, converted, has_trained, fails_at):
     model, count = Net().to(device), iter(range(1000))
     optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=100)
 
     def train(model):
         step(model.train())
         optimizer.step()
-        optimizer.param_groups[0]["lr"] *= 0.5 + random.random() * np.random.random()
+        scheduler.step()
+        random.random(), np.random.random()
 
     def failing(model):
         train(model)
@@ -117,14 +120,52 @@ def test_it_leaves_everything_as_it_found_it(device, converted, has_trained, fai
         fastdrop.enable()
         fastdrop.convert(model if converted == "all" else model.mlp)
     model.norm.eval()
-    before = state_of(model, optimizer, device)
+    before, schedule = state_of(model, optimizer, device), scheduler.state_dict()
     if fails_at is None:
         compare(model, failing)
     else:
         with pytest.raises(KeyboardInterrupt):
             compare(model, failing)
-    assert state_of(model, optimizer, device) == before
+    assert state_of(model, optimizer, device) == before and scheduler.state_dict() == schedule
     assert not F.dropout(torch.ones(4096), 0.5).all()
+
+
+class Cached(nn.Module):
+    """As rotary embeddings do, it grows a table and notes its length."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.length = nn.Parameter(torch.ones(32)), 1
+        self.register_buffer("table", torch.zeros(1, 1), persistent=False)
+        self.register_buffer("odd", torch.ones(4, dtype=torch.complex64)[::4].conj())
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table, self.made = len(x), torch.arange(len(x))[:, None], nn.Dropout()
+        return x * self.weight + self.table
+
+
+def test_what_a_first_call_sets_up_is_undone_as_a_whole():
+    model, x = Cached(), torch.randn(16, 32)
+    compare(model)
+    assert model.length == len(model.table) == 1 and not [*model.children()]
+    assert torch.equal(model(x), x + torch.arange(16)[:, None])
+
+
+def test_an_optimizer_with_lists_is_put_back_and_a_new_one_is_let_go():
+    model, x, made = nn.Linear(32, 1), torch.randn(64, 32), []
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+
+    def train(model):
+        optimizer.step(lambda: (model.zero_grad(), loss := model(x).square().mean(), loss.backward())[1])
+        assert not any(earlier() for earlier in made)
+        made.append(weakref.ref(new := torch.optim.SGD(model.parameters(), 0)))
+        new.step()
+
+    train(model)
+    before = repr(optimizer.state_dict())
+    compare(model, train)
+    assert repr(optimizer.state_dict()) == before
 
 
 def test_a_backward_that_is_pending_still_runs():
@@ -155,7 +196,10 @@ def test_bad_arguments_are_named(arguments, rounds, error, words):
 
 
 def test_it_says_what_would_mislead():
-    assert "No dropout ran: call model.train() first" in compare(Net().eval())
+    assert "No dropout ran in this step.\nEval mode switches off dropout in 2 of" in compare(Net().eval())
+    partly = Net()
+    partly.mlp.eval()
+    assert "in 1 of the modules, such as mlp.2: call train()" in compare(partly)
     own = compare(nn.Sequential(nn.Linear(32, 32), fastdrop.Dropout(0.1)))
     assert "so stock ran its kernels too, for 1 of" in own and calls(own, "no dropout") == []
     by_hand = compare(Net(), lambda model: model(torch.empty(16, 32).bernoulli_(0.9)).sum().backward())
@@ -181,6 +225,24 @@ def test_attention_and_drop_paths():
         ["blocks.*", "4", "0.25 to 0.5  fastdrop C++: drop path, branch ran on 20 of 32 samples"],
     ]
     assert calls(found, "no dropout") == []
+
+
+def test_other_libraries_dropouts_are_listed_at_their_own_rate_and_noise_is_not():
+    layers = pytest.importorskip("timm.layers")
+
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x) * torch.rand([])
+
+    noisy = Noisy()
+    noisy.dropout = noisy.layerdrop = 0.1
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), layers.DropBlock2d(0.1, 3), nn.Flatten(2), noisy, layers.PatchDropout(0.5)
+    )
+    found = compare(model, lambda model: model(torch.randn(2, 1, 8, 8)).sum().backward())
+    assert [call[:2] for call in calls(found, "fastdrop")] == [("1", 0.1), ("4", 0.5)] and not calls(
+        found, "no dropout"
+    )
 
 
 def test_under_torch_func():
@@ -217,16 +279,17 @@ def test_kept_bytes_are_the_most_held_at_once():
 def printed(ours, memory=100, off=(0.5, 0.5, 0.5)):
     listed = [Call("drop", 0.1, "fastdrop C++: dropout")]
     results = {"stock": Result((1.0,) * 3, 100, []), "fastdrop": Result(ours, memory, listed)}
-    return report(results | {"no dropout": Result(off, 80, [])}, Meter(nn.Linear(1, 1), []), False, True)
+    return report(results | {"no dropout": Result(off, 80, [])}, Meter(nn.Linear(1, 1), []), False, [])
 
 
 def test_verdicts():
-    assert "is faster than stock: its step takes 0.80x" in printed((0.79, 0.8, 0.81))
-    assert "SLOWER than stock: its step takes 1.20x" in printed((1.19, 1.2, 1.21))
-    assert "stock's is within the noise" in printed((0.7, 0.9, 1.1))
-    assert "stock's is within the noise" in printed((0.995, 0.995, 0.995))
+    assert "is faster than stock: 0.80x" in printed((0.79, 0.8, 0.81))
+    assert "SLOWER than stock: 1.20x" in printed((1.19, 1.2, 1.21))
+    assert "and stock is within the noise" in printed((0.7, 0.9, 1.1))
+    assert "and stock is within the noise" in printed((0.995, 0.995, 0.995))
     assert "MORE memory" in printed((1, 1, 1), memory=110) and "MORE" not in printed((1, 1, 1))
-    assert "What dropout costs stock is within the noise" in printed((1, 1, 1), off=(0.9, 1, 1.1))
+    assert "as fast with dropout as without" in printed((1, 1, 1), off=(0.99, 1, 1.01))
+    assert "as fast" not in printed((1, 1, 1), off=(0.2, 0.5, 1.2)) and "noise is large" in printed((0.7, 0.9, 1.1))
 
 
 @pytest.mark.parametrize("rounds", [2, 3, 6, 30])

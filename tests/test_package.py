@@ -94,6 +94,7 @@ def test_without_the_extension_torch_serves_and_one_warning_says_so(forgetful, m
     "page",
     ["README.md", "docs/api.md", "docs/compare.md", "docs/attention.md", "docs/mask.md", "docs/stochastic-depth.md"],
 )
+@pytest.mark.usefixtures("disabled_afterwards")
 def test_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets

@@ -7,19 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastdrop.comparison._listing import Call, dropouts_in
-from fastdrop.comparison._measuring import Meter
+from fastdrop.comparison._measuring import Meter, allocations
 from fastdrop.comparison._report import Comparison, Result, report
 from fastdrop.comparison._restoring import restored
-from fastdrop.comparison._variants import VARIANTS
+from fastdrop.comparison._variants import VARIANTS, rates_of
 from fastdrop.conversion._convert import check_model
 
 ROUNDS, COMPILED_ROUNDS = 6, 3  # six has every order of the three variants
-TURN_SECONDS, FEWEST_STEPS, MOST_STEPS = 0.2, 2, 200
-# A turn starts with steps that are not timed. A compiled one compiles, warms up and records its CUDA graphs.
-WARM_UPS, COMPILED_WARM_UPS = 1, 3
+TURN_SECONDS, FEWEST_STEPS, MOST_STEPS = 0.2, 2, 25
+COMPILED_WARM_UPS = 3  # in each turn: to compile, to warm up, and to record CUDA graphs
 
 
 def _is_compiled(run: Callable[[], object]) -> bool:
@@ -47,31 +46,37 @@ def _turns(rounds: int) -> list[str]:
     return [names[(index + place * (-1) ** (index // 3)) % 3] for index in range(rounds) for place in range(3)]
 
 
-def _take_turns(model: nn.Module, run: Callable[[], object], meter: Meter, rounds: int | None) -> Comparison:
+def _take_turns(model: nn.Module, run: Callable[[], object], set_aside: list[Tensor], rounds: int | None) -> Comparison:
     from tqdm.auto import tqdm  # it takes long to import
 
+    model.zero_grad()
+    before = allocations()
+    is_compiled = _is_compiled(run)
+    meter = Meter(model, set_aside, [gpu for gpu, count in allocations().items() if count > before[gpu]])
     calls: dict[str, list[Call] | None] = {}
-    memory: dict[str, int | None] = {}
+    memory: dict[str, list[int | None]] = {name: [] for name in VARIANTS}
     seconds: dict[str, list[float]] = {name: [] for name in VARIANTS}
-    with VARIANTS["stock"](model):
-        is_compiled = _is_compiled(run)
     turns = _turns(rounds or (COMPILED_ROUNDS if is_compiled else ROUNDS))
     for name in tqdm(turns, "fastdrop.compare", leave=False, unit="turn", disable=None):
         try:
             with VARIANTS[name](model):
-                is_first = name not in calls
-                for _ in range(COMPILED_WARM_UPS if is_compiled else WARM_UPS + is_first):
-                    latest = meter.seconds(run)
-                if is_first:
-                    memory[name] = meter.memory(run)
-                seconds[name].append(statistics.median(meter.seconds(run) for _ in range(_steps_in_a_turn(latest))))
-                if is_first:
+                for _ in range(COMPILED_WARM_UPS if is_compiled else name not in calls):
+                    meter.seconds(run)
+                memory[name].append(meter.memory(run))  # this step also warms the caches
+                times = [meter.seconds(run)]
+                times += [meter.seconds(run) for _ in range(_steps_in_a_turn(times[0]) - 1)]
+                seconds[name].append(statistics.median(times))
+                if name not in calls:
                     calls[name] = dropouts_in(model, run)
         except Exception as error:
             error.add_note(f"fastdrop.compare was running the step as {name!r}")
             raise
-    results = {name: Result(tuple(seconds[name]), memory[name], calls[name]) for name in VARIANTS}
-    return report(results, meter, is_compiled, model.training)
+    results = {
+        name: Result(tuple(seconds[name]), max((m for m in memory[name] if m is not None), default=None), calls[name])
+        for name in VARIANTS
+    }
+    resting = [name for name, module in model.named_modules() if rates_of(module) and not module.training]
+    return report(results, meter, is_compiled, resting)
 
 
 def compare[Model: nn.Module](
@@ -88,4 +93,4 @@ def compare[Model: nn.Module](
     if rounds is not None and (not isinstance(rounds, int) or rounds < 2):
         raise ValueError(f"rounds must be a whole number from 2, as noise shows only between rounds, not {rounds!r}")
     with restored(model) as set_aside:
-        return _take_turns(model, partial(step, model), Meter(model, set_aside), rounds)
+        return _take_turns(model, partial(step, model), set_aside, rounds)

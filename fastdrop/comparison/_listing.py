@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fastdrop.backends.method import Method
-from fastdrop.comparison._variants import rates_of
+from fastdrop.comparison._variants import is_dropout, rates_of
 from fastdrop.ops.cpu_attention import Attention
 from fastdrop.ops.drop_path import Merge, SampleTable, Split
 from fastdrop.ops.dropout_layer import DropoutLayer
@@ -69,6 +69,8 @@ def _torchs(name: str, arguments: dict[str, Any], module: nn.Module | None) -> t
     """The rate and kernel, if this op of torch's drops."""
     if name == "native_dropout" and arguments["train"] is not False:
         return arguments["p"], "torch: native_dropout"
+    if module is not None and is_dropout(module) and (rates := rates_of(module)):
+        return max(rates.values()), f"torch: {name.strip('_')}"  # DropBlock, for one, draws at another rate
     if name in ("bernoulli", "bernoulli_") and isinstance(arguments.get("p"), float):
         return round(1 - arguments["p"], 12), "torch: bernoulli"
     if "attention" in name and arguments.get("dropout_p"):
@@ -76,8 +78,6 @@ def _torchs(name: str, arguments: dict[str, Any], module: nn.Module | None) -> t
         return arguments["dropout_p"], f"torch: {kind} attention"
     if name.endswith("rnn") and arguments.get("dropout") and arguments.get("train"):
         return arguments["dropout"], "torch: recurrent layer"
-    if name in ("rand", "rand_like", "uniform_", "bernoulli", "bernoulli_") and module and (rates := rates_of(module)):
-        return max(rates.values()), f"torch: {name}, in the module's own code"
     return None
 
 

@@ -2,10 +2,10 @@
 
 import gc
 import platform
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -55,17 +55,28 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
+def allocations() -> dict[torch.device, int]:
+    """How many torch has made so far on each GPU. It starts none."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return {gpu: torch.cuda.memory_stats(gpu).get("allocation.all.allocated", 0) for gpu in gpus}
+
+
+def _extra_bytes(grad: Tensor) -> int:
+    """What a gradient that was set aside adds to a GPU's memory. A view lies in DDP's bucket, which is still in use."""
+    if local := getattr(grad, "to_local", None):  # FSDP2's shard
+        return local().nbytes * grad.is_cuda
+    return _memory_of(grad)[1] if grad.is_cuda and not private.is_view(grad) else 0
+
+
 class Meter:
     """Each step starts with no gradients, as after `zero_grad`."""
 
-    def __init__(self, model: nn.Module, set_aside: list[Tensor]) -> None:
-        self.model = model
-        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta}
-        if not devices and torch.cuda.is_initialized():
-            devices = {torch.device("cuda", torch.cuda.current_device())}
-        self.devices = sorted({device for device in devices if device.type != "cpu"}, key=str) or [torch.device("cpu")]
+    def __init__(self, model: nn.Module, set_aside: list[Tensor], gpus: Iterable[torch.device] = ()) -> None:
+        """The step uses `gpus`, though the parameters may be offloaded from them."""
+        devices = {*gpus, *[tensor.device for tensor in model.parameters() if not (tensor.is_cpu or tensor.is_meta)]}
+        self.model, self.devices = model, sorted(devices, key=str) or [torch.device("cpu")]
         self.is_on_gpu = self.devices[0].type == "cuda"
-        self.set_aside_bytes = sum(size for _, size in {_memory_of(grad) for grad in set_aside if grad.is_cuda})
+        self.set_aside_bytes = sum(map(_extra_bytes, set_aside))
 
     def _wait(self) -> None:
         for device in self.devices:
@@ -88,6 +99,9 @@ class Meter:
                 torch.cuda.reset_peak_memory_stats(device)
             run()
             return sum(map(torch.cuda.max_memory_allocated, self.devices)) - self.set_aside_bytes
-        with suppress(RuntimeError):  # torch.func refuses saved-tensor hooks
+        try:
             return kept_bytes(run, self.model.parameters())
-        return None
+        except RuntimeError as error:
+            if not re.search("saved.tensors?.hooks", str(error)):  # torch.func and selective checkpoints refuse them
+                raise
+            return None

@@ -18,6 +18,7 @@ from fastdrop.runtime import loader
 # Student's t for 95%, for 2, 3, ... rounds. The last serves for any more.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 SMALLEST_DIFFERENCE = 0.01  # a machine can favour one variant by this much through a whole run
+WIDE_INTERVAL = 1.1  # its upper end over its lower
 _LIBRARIES = ("transformers", "peft", "timm", "torchvision", "diffusers")
 
 
@@ -56,7 +57,7 @@ class Ratio(NamedTuple):
         return self.low <= 1 <= self.high or abs(self.value - 1) < SMALLEST_DIFFERENCE
 
     def __str__(self) -> str:
-        return f"{self.value:.2f}x (95% interval {self.low:.2f} to {self.high:.2f})"
+        return f"{self.value:.2f}x the time (95% interval {self.low:.2f} to {self.high:.2f})"
 
 
 def _table(rows: list[list[str]]) -> list[str]:
@@ -83,20 +84,29 @@ def _verdicts(results: dict[str, Result], memory_name: str) -> list[str]:
     ours, stock = results[FASTDROP], results[STOCK]
     ratio, cost = Ratio.of(ours, stock), Ratio.of(stock, results[NO_DROPOUT])
     if ratio.is_noise():
-        lines = [f"The difference between fastdrop's time and stock's is within the noise: {ratio}."]
+        lines = [f"The difference between fastdrop and stock is within the noise: {ratio}."]
+        if ratio.high / ratio.low > WIDE_INTERVAL:
+            lines.append("That noise is large: try more rounds, or a quieter machine.")
     else:
-        lines = [f"fastdrop is {'faster' if ratio.value < 1 else 'SLOWER'} than stock: its step takes {ratio}."]
+        lines = [f"fastdrop is {'faster' if ratio.value < 1 else 'SLOWER'} than stock: {ratio}."]
     if ours.memory and stock.memory is not None and ours.memory > stock.memory * (1 + SMALLEST_DIFFERENCE):
         lines.append(f"fastdrop needs MORE memory than stock ({memory_name}).")
-    if cost.is_noise():
-        lines.append(f"What dropout costs stock is within the noise: {cost} the time of no dropout.")
+    if cost.is_noise() and cost.high / cost.low <= WIDE_INTERVAL:
+        lines.append("Stock is as fast with dropout as without, so only skipped work could make this step faster.")
     return lines
 
 
-def _caveats(results: dict[str, Result], is_training: bool) -> list[str]:
+def _caveats(results: dict[str, Result], resting: list[str]) -> list[str]:
     calls, lines = {name: result.calls or [] for name, result in results.items()}, []
     if results[FASTDROP].calls == []:
-        lines.append("No dropout ran" + (" in this step." if is_training else ": call model.train() first."))
+        lines.append("No dropout ran in this step.")
+    if resting:
+        example = resting[0] or "the model"
+        lines.append(
+            f"Eval mode switches off dropout in {len(resting)} of the modules, such as {example}: call train()."
+        )
+    if any(result.memory is None for result in results.values()):
+        lines.append("The bytes kept cannot be counted under torch.func or selective checkpointing.")
     if own := sum(call.kernel.startswith("fastdrop") for call in calls[STOCK]):
         lines.append(f"The step calls fastdrop itself, so stock ran its kernels too, for {own} of its dropouts.")
     if left := calls[NO_DROPOUT]:
@@ -120,7 +130,8 @@ def _listed(calls: list[Call]) -> list[str]:
         counts = [re.findall(r"on (\d+) of (\d+)", call.kernel) for call in group]
         totals = [sum(int(count[0][side]) for count in counts if count) for side in (0, 1)]
         kernel = re.sub(r"on \d+ of \d+", "on {} of {}".format(*totals), group[0].kernel)
-        name = pattern if len({call.module for call in group}) > 1 else group[0].module
+        modules = [*dict.fromkeys(call.module for call in group)]
+        name = modules[0] if len(modules) == 1 else f"{modules[0]} ... {modules[-1]}" if pattern == "*" else pattern
         rows.append([name or "(the model)", str(len(group)), _span([call.p for call in group]), kernel])
     return _table(rows)
 
@@ -131,9 +142,9 @@ def versions() -> str:
     return ", ".join(f"{name} {number}" for name, number in (found | {"Python": platform.python_version()}).items())
 
 
-def report(results: dict[str, Result], meter: Meter, is_compiled: bool, is_training: bool) -> Comparison:
+def report(results: dict[str, Result], meter: Meter, is_compiled: bool, resting: list[str]) -> Comparison:
     memory_name = "peak GPU memory" if meter.is_on_gpu else "kept for backward"
-    lines = [*_figures(results, memory_name), "", *_verdicts(results, memory_name), *_caveats(results, is_training), ""]
+    lines = [*_figures(results, memory_name), "", *_verdicts(results, memory_name), *_caveats(results, resting), ""]
     if calls := results[FASTDROP].calls:
         how = ", without torch.compile. Inductor may fuse them otherwise" if is_compiled else ""
         lines += [f"The dropouts of one step with fastdrop{how}:", *_listed(calls), ""]

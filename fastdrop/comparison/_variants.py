@@ -13,14 +13,18 @@ from fastdrop.ops import aten
 from fastdrop.runtime import overrides, private
 
 
+def is_dropout(module: nn.Module) -> bool:
+    return any("Drop" in cls.__name__ or "StochasticDepth" in cls.__name__ for cls in type(module).__mro__)
+
+
 def rates_of(module: nn.Module) -> dict[str, float]:
     """The attributes that hold a dropout's rate, judged by their names. LayerDrop skips layers, and is left alone."""
-    is_dropout = any("Drop" in cls.__name__ or "StochasticDepth" in cls.__name__ for cls in type(module).__mro__)
     return {
         name: value
         for name, value in vars(module).items()
         if isinstance(value, float) and 0 < value <= 1
-        if (name == "p" and is_dropout) or ("drop" in name and "layerdrop" not in name.replace("_", ""))
+        if (name in ("p", "prob") and is_dropout(module))
+        or ("drop" in name and "layerdrop" not in name.replace("_", ""))
     }
 
 

@@ -143,20 +143,15 @@ def revert[Model: nn.Module](model: Model) -> Model:
 
 def remember_classes(model: nn.Module) -> Callable[[], None]:
     """Returns a function that converts just the modules that are converted now, and reverts the others."""
-    found = [
-        (module, type(module), own_class(module), classes.is_converted_dropout(module), _MARK in vars(module))
-        for module in model.modules()
-    ]
+    found = [(each, type(each), own_class(each), classes.is_converted_dropout(each)) for each in model.modules()]
 
     def undo() -> None:
         revert(model)
         swap = _swapper()
-        for module, outermost, own, is_converted_dropout, is_marked in found:
+        for module, outermost, own, is_converted_dropout in found:
             swap(module, own)
             module.__class__ = outermost  # `swap` makes wrapper classes anew
             if is_converted_dropout:
                 _convert_dropout(module, own)
-            if is_marked:
-                vars(module)[_MARK] = True
 
     return undo

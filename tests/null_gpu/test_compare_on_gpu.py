@@ -36,3 +36,12 @@ def test_an_encoder_layer(monkeypatch, is_padded, stock, ours):
 
     step(model)  # the gradients that it sets aside do not count
     assert fastdrop.compare(model, step, rounds=2).results["stock"].memory == pytest.approx(peaks["stock"], rel=0.02)
+
+
+def test_offloaded_parameters(monkeypatch):
+    monkeypatch.setattr(comparison, "TURN_SECONDS", 0)
+
+    def step(model):
+        nn.functional.dropout(torch.empty(512, 64, device="cuda") @ model.weight.cuda()).sum().backward()
+
+    assert fastdrop.compare(nn.Linear(64, 64), step, rounds=2).count("peak GPU memory") == 1
