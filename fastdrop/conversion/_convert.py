@@ -1,21 +1,25 @@
 """Swaps the classes of a model's modules, underneath whatever FSDP2, replicate or parametrize has put on top."""
 
 import inspect
+import sys
+import warnings
 from collections.abc import Callable
 from functools import cache
 from types import CellType, MethodType
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
 from fastdrop.conversion import classes
 from fastdrop.conversion._checkpointing import is_checkpointing
-from fastdrop.conversion._table import try_rules
+from fastdrop.conversion._table import Lookalike, try_rules
 from fastdrop.conversion.classes import stock_of, subclass
 from fastdrop.dropouts import TWINS, converted_forward
 
 _MARK = "_fastdrop_converted"  # a stored model may hold a converted dropout as fastdrop's twin with this mark
 _MADE_BY_TYPE = ("__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
+_warned: WeakSet[type] = WeakSet()
 
 
 def check_model(model: object) -> None:
@@ -108,10 +112,29 @@ def _converted_class(module: nn.Module, stock: Any, rules: Callable) -> type:
     return subclass(stock, match) if match else stock
 
 
+def _warn_of_refusals(model: nn.Module, rules: Callable) -> None:
+    """One warning for all the classes that have lost their rule, and that no earlier one has named."""
+    lines = []
+    for stock in dict.fromkeys(stock_of(own_class(module)) for module in model.modules()):
+        match, refusals = rules(stock)
+        refusals = [refusal for refusal in refusals if not isinstance(refusal, Lookalike)]
+        if refusals and not match and stock not in _warned:
+            _warned.add(stock)
+            package = stock.__module__.partition(".")[0]
+            version = getattr(sys.modules.get(package), "__version__", None)
+            lines.append(f"  {stock.__name__}{f' of {package} {version}' if version else ''}: {refusals[0]}")
+    if lines:
+        problem = "fastdrop.convert leaves these classes unfused, as they differ from what their rules assume."
+        advice = "They run their own code, so only speed and memory are lost."
+        advice += " After a library upgrade, a newer fastdrop may mend that."
+        warnings.warn("\n".join([f"{problem} {advice}", *lines]), stacklevel=3)
+
+
 def convert[Model: nn.Module](model: Model) -> Model:
     """Makes the model's dropouts run in fastdrop's kernels, fused where possible. Changes it in place and returns it.
 
     The tree of modules, the class of each dropout, the state_dict, the Parameters and the generators stay as they are.
+    Warns once of a class that differs from what its rule assumes, as after a library upgrade.
     """
     check_model(model)
     swap, rules = _swapper(), cache(try_rules)
@@ -123,6 +146,7 @@ def convert[Model: nn.Module](model: Model) -> Model:
             classes.convert_dropout(module)
         else:
             swap(module, _converted_class(module, stock, rules))
+    _warn_of_refusals(model, rules)
     return model
 
 

@@ -1,5 +1,6 @@
 """Which rule serves which class. Classes are matched by name, so no library is imported."""
 
+import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from types import FunctionType
@@ -25,6 +26,21 @@ class Rule(NamedTuple):
     compiled_from: int | None = None
     skips: bool = False  # then the class's methods may see only some samples, and must be as its library wrote them
     follows_methods: bool = True  # not where the rule calls them as the class does, and they have many branches
+    # Where the class's name in `target` has a wildcard, a regular expression for the names that are known to pass.
+    written_for: str = ""
+
+    def is_meant_for(self, cls: type) -> bool:
+        """Whether a refusal of this class, which `target` matches, means that something has changed."""
+        is_named = not isinstance(self.target, str) or self.target.rpartition(".")[2] == cls.__name__
+        return is_named or re.fullmatch(self.written_for, cls.__name__) is not None
+
+
+class Lookalike(Mismatch):
+    """The refusal of a class that only a wildcard brought to the rule."""
+
+
+_BERTS = "(Bert|Camembert|Deberta|DebertaV2|Electra|Ernie|MPNet|Roberta|XLMRoberta)(Self)?Output"
+_T5S = r"M?T5\w+"
 
 
 # A wide pattern is safe, because each class that matches is checked.
@@ -33,13 +49,13 @@ RULES = [
     Rule(nn.TransformerDecoderLayer, _rules.decoder_layer),
     Rule("peft.tuners.lora.layer.Linear", _lora.lora_linear, compiled_from=lora.COMPILED_FROM),
     Rule("peft.tuners.lora.bnb.Linear4bit", _lora.lora_linear_4bit, compiled_from=lora.COMPILED_FROM),
-    Rule("transformers.models.*Output", _rules.bert_output),
-    Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp),
-    Rule("transformers.models.*DenseActDense", _rules.t5_dense),
-    Rule("transformers.models.*DenseGatedActDense", _rules.t5_gated_dense),
-    Rule("transformers.models.*LayerFF", _rules.t5_feed_forward),
-    Rule("transformers.models.*LayerSelfAttention", _rules.t5_self_attention),
-    Rule("transformers.models.*LayerCrossAttention", _rules.t5_cross_attention),
+    Rule("transformers.models.*Output", _rules.bert_output, written_for=_BERTS),
+    Rule("transformers.models.*GPT2MLP", _rules.gpt2_mlp, written_for="GPT2MLP"),
+    Rule("transformers.models.*DenseActDense", _rules.t5_dense, written_for=_T5S),
+    Rule("transformers.models.*DenseGatedActDense", _rules.t5_gated_dense, written_for=_T5S),
+    Rule("transformers.models.*LayerFF", _rules.t5_feed_forward, written_for=_T5S),
+    Rule("transformers.models.*LayerSelfAttention", _rules.t5_self_attention, written_for=_T5S),
+    Rule("transformers.models.*LayerCrossAttention", _rules.t5_cross_attention, written_for=_T5S),
     Rule("transformers.models.*.ViTLayer", _blocks.vit_layer),
     Rule("transformers.models.distilbert.*.FFN", _blocks.distilbert_ffn, steps=_blocks.distilbert_ffn_steps),
     Rule("transformers.models.distilbert.*.TransformerBlock", _blocks.distilbert_block),
@@ -61,8 +77,8 @@ RULES = [
     ),
     Rule("diffusers.models.resnet.ResnetBlock2D", _blocks.resnet_block),
     Rule("timm.layers.*.Mlp", _rules.timm_mlp, steps=_rules.timm_mlp_steps),
-    *[Rule(*fields, compiled_from=0) for fields in _paths.PATHS],
-    *[Rule(*fields, compiled_from=0, skips=True) for fields in _paths.BLOCKS],
+    *[Rule(*fields, compiled_from=0, written_for=".*") for fields in _paths.PATHS],
+    *[Rule(*fields, compiled_from=0, skips=True, written_for=".*") for fields in _paths.BLOCKS],
 ]
 
 
@@ -84,7 +100,7 @@ def add_rule(targets: type | str | Sequence[type | str], forward: Callable, *, a
             raise ValueError(f"{name} must name its positional arguments: no *args, / or *")
         if [(p.name, p.default) for p in parameters(function)] != [(p.name, p.default) for p in parameters(forward)]:
             raise ValueError("assumes must take the same arguments as forward")
-    RULES[:0] = [Rule(target, forward, assumes, compiled_from=0) for target in targets]
+    RULES[:0] = [Rule(target, forward, assumes, compiled_from=0, written_for=".*") for target in targets]
 
 
 class Match(NamedTuple):
@@ -102,14 +118,15 @@ def try_rules(cls: type) -> tuple[Match | None, list[Mismatch]]:
     path, refusals = f"{cls.__module__}.{cls.__qualname__}", _foreign.admit(cls)
     if cls in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer) and not private.has(private.TRANSFORMER_LAYERS):
         return None, refusals
-    for target, forward, assumes, steps, compiled_from, skips, follows_methods in RULES:
+    for rule in RULES:
+        target, forward, assumes, steps, compiled_from, skips, follows_methods, _ = rule
         if fnmatchcase(path, target) if isinstance(target, str) else target is cls:
             try:
                 proof = prove(cls, assumes or forward, follows_methods and not skips)
                 if skips and (patched := [name for name, _ in proof.methods if not unpatched(cls, name)]):
                     raise Mismatch(f"its {patched[0]} is patched")
             except Mismatch as mismatch:
-                refusals.append(mismatch)
+                refusals.append(mismatch if rule.is_meant_for(cls) else Lookalike(*mismatch.args))
             else:
                 _foreign.admit_imported()
                 set_steps(cls, cls, proof, steps)
