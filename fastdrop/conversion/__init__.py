@@ -2,7 +2,8 @@
 
 from fastdrop.conversion._attention import attend
 from fastdrop.conversion._convert import convert, revert
-from fastdrop.conversion._explain import Explanation, Site, explain
+from fastdrop.conversion._explain import explain
+from fastdrop.conversion._report import Explanation, Site
 from fastdrop.conversion._table import add_rule
 from fastdrop.sequential import FunctionalDropout, chain
 
