@@ -125,8 +125,7 @@ def _warn_of_refusals(model: nn.Module, rules: Callable) -> None:
             lines.append(f"  {stock.__name__}{f' of {package} {version}' if version else ''}: {refusals[0]}")
     if lines:
         problem = "fastdrop.convert leaves these classes unfused, as they differ from what their rules assume."
-        advice = "They run their own code, so only speed and memory are lost."
-        advice += " After a library upgrade, a newer fastdrop may mend that."
+        advice = "That costs only speed and memory. Upgrading fastdrop or their library may mend it."
         warnings.warn("\n".join([f"{problem} {advice}", *lines]), stacklevel=3)
 
 

@@ -143,16 +143,20 @@ def _foreign_uses(place: _Place, owner: _Place | None) -> list[Use]:
     return [_unknown_use(place, refusal)]
 
 
-def _idle_adapters(place: _Place) -> dict[str, str]:
-    """By their paths, the dropouts of a LoRA layer that PEFT passes over, and why."""
-    layer, name = place.module, label(place.module)
-    if not isinstance(getattr(layer, "lora_dropout", None), nn.ModuleDict) or not hasattr(layer, "active_adapters"):
+def _idle_adapters(layer: Any) -> dict[str, str]:
+    """By their paths, the parts of one of PEFT's layers that it passes over, and why."""
+    children = dict(layer.named_children())
+    holder = next((key for key in ("lora_dropout", "modules_to_save") if key in children), None)
+    if holder is None or not hasattr(layer, "active_adapters"):
         return {}
-    if layer.disable_adapters or layer.merged:
-        setting = "disable_adapters" if layer.disable_adapters else "merged"
-        return {"lora_dropout": f"{name} runs its own code because of {setting}=True"}
-    idle = [adapter for adapter in layer.lora_dropout if adapter not in layer.active_adapters]
-    return {f"lora_dropout.{adapter}": "its adapter is not active" for adapter in idle}
+    for setting in ("disable_adapters", "merged"):
+        if getattr(layer, setting, False) is True:
+            return {holder: f"{label(layer)} runs its own code because of {setting}=True"}
+    if len(children.get("lora_embedding_A", ())):
+        return {holder: "PEFT applies no dropout to an embedding"}
+    adapters = set(children[holder])
+    idle = {f"{holder}.{name}": "its adapter is not active" for name in adapters.difference(layer.active_adapters)}
+    return idle | ({"original_module": "the adapter's copy runs in its place"} if len(idle) < len(adapters) else {})
 
 
 def _idle_children(place: _Place) -> dict[str, str]:
@@ -160,7 +164,8 @@ def _idle_children(place: _Place) -> dict[str, str]:
         return {}
     names = place.reading.idle_children() - place.deep_names
     kept = {key for key in names if _attends(place) and place.reading.reads_p(key)}
-    return dict.fromkeys(names - kept, f"{label(place.module)}'s forward does not call it") | _idle_adapters(place)
+    reason = f"{label(place.module)}'s forward does not call it"
+    return dict.fromkeys(names - kept, reason) | _idle_adapters(place.module)
 
 
 class _Survey:

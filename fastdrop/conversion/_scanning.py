@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastdrop.runtime.private import MODULES
+from fastdrop.runtime import private
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.dropout_, torch.feature_dropout)
 _RATE = re.compile(r"dropout|pdrop|(?<!layer)(?<!layer_)drop(_path|_connect)?(_rate|_prob|_p)?$")
@@ -113,9 +113,8 @@ def _functions(cls: type, name: str | None = None) -> Iterator[tuple[str, Any]]:
 
 def _hides_modules(value: Any) -> bool:
     """Whether an attribute that is no child could still lead to one."""
-    if isinstance(value, (list, tuple, dict)):
-        return any(map(_hides_modules, value.values() if isinstance(value, dict) else value))
-    return callable(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    return any(callable(item) or isinstance(item, (list, tuple, dict)) for item in items)
 
 
 class Call(NamedTuple):
@@ -139,7 +138,8 @@ class Reading:
         self._passed: set[str] = set()
         self._followed: set[FunctionType] = set()
         self._escapes = False  # then code that is not read here can reach every child
-        self._follow(next(_functions(cls, "forward"), (None, None))[1])
+        forward = inspect.getattr_static(cls, "forward")
+        self._follow(inspect.unwrap(forward) if isinstance(forward, FunctionType) else None)
         self.rates = {name: rate for name, rate in self.rates.items() if name not in self._passed}
 
     def reads_p(self, child: str) -> bool:
@@ -165,7 +165,7 @@ class Reading:
         value: Any = self._module
         for name in path:
             state = getattr(value, "__dict__", {})
-            children = state.get(MODULES)
+            children = private.children(value) if isinstance(value, nn.Module) else None
             if name == "training" and isinstance(value, nn.Module):
                 value = True
             elif isinstance(children, dict) and name in children:
@@ -236,7 +236,7 @@ class Reading:
                 self.deep_names.update(value[1:])
 
     def _read_attribute(self, path: tuple[str, ...]) -> None:
-        if not path or path[0] == MODULES:
+        if not path or path[0] == private.MODULES:
             self._escapes = True
             return
         self._paths.add(path)

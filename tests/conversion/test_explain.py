@@ -96,6 +96,12 @@ def test_adapter_that_is_not_active_is_unused():
     assert list(statuses(model).values())[1:] == ["unused", "unused"]
 
 
+def test_what_peft_passes_over_is_unused():
+    case = lora(build("distilbert"), target_modules=["word_embeddings"], modules_to_save=["ffn"])
+    unused = [name.split(".")[-2] for name, status in statuses(case.model).items() if status == "unused"]
+    assert unused == ["lora_dropout", "original_module"]
+
+
 def hook(module):
     module.register_forward_hook(lambda *_: None)
 
