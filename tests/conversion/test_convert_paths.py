@@ -8,53 +8,21 @@ from functools import partial
 
 import pytest
 import torch
-import vision_zoo
 from conftest import GPU
 from drop_path_oracle import P
 from model_zoo import Case, step
+from skipping_blocks import assert_same, blocks, record_rows, vit_block
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 from vision_zoo import FAMILIES, build, paths, set_rate, with_fastdrop_decisions
 
 import fastdrop
 from fastdrop.backends import rule
-from fastdrop.ops import drop_path
 
-
-@pytest.fixture
-def rows(monkeypatch):
-    """How many samples each branch ran on."""
-    seen, merge = [], drop_path.merge
-
-    def spy(key, p, y, *others, **options):
-        seen.extend([len(y)] * (options.get("weighting") != "ONES"))
-        return merge(key, p, y, *others, **options)
-
-    monkeypatch.setattr(drop_path, "merge", spy)
-    return seen
+rows = pytest.fixture(record_rows, name="rows")
 
 
 def uses(model):
     return [(site.status, site.detail) for site in fastdrop.explain(model).sites if site.p]
-
-
-def blocks(model):
-    """Those with a drop path that drops."""
-    dropping = [path for path in paths(model) if getattr(path, vision_zoo.rate_name(path))]
-    return [module for module in model.modules() if any(child in dropping for child in module.children())]
-
-
-def assert_same(case, change=lambda model: None, **options):
-    """Converts the case, applies `change` to it and to its stock twin, and compares a step of each."""
-    stock = with_fastdrop_decisions(case)
-    fastdrop.convert(case.model)
-    for model in (stock.model, case.model):
-        torch.manual_seed(0)
-        change(model)
-    found, expected = step(case), step(stock)
-    torch.testing.assert_close(found, expected, **options)
-    assert found["out"].stride() == expected["out"].stride()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -96,27 +64,6 @@ def test_batches_rates_and_layouts(name, monkeypatch):
         torch.testing.assert_close(found, expected, msg=lambda text, label=label: f"{label}: {text}")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_hook_anywhere_in_a_block_sees_every_sample(name):
-    case = build(name, batch=5)
-    set_rate(case.model, 0.5)
-    stock, seen = copy.deepcopy(case.model), []
-    block, twin = blocks(fastdrop.convert(case.model))[-1], blocks(stock)[-1]
-    with twin.register_forward_pre_hook(lambda _, *call: seen.append(call), with_kwargs=True), torch.no_grad():
-        stock(**case.inputs)
-        args, kwargs = seen.pop()
-    for pair in zip(block.modules(), twin.modules(), strict=True):
-        shapes = []
-        for owner, module in zip((block, twin), pair, strict=True):
-            with module.register_forward_pre_hook(
-                lambda _, args: seen.extend(getattr(arg, "shape", arg) for arg in args[:1])
-            ):
-                owner(*args, **kwargs)
-            shapes.append(seen[:])
-            seen.clear()
-        assert shapes[0] == shapes[1], pair[0]
-
-
 @pytest.mark.parametrize("name", ["timm_vit", "timm_convnext", "torchvision_convnext", "dinov2", "swin"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_autocast(name, weights, device):
@@ -132,23 +79,6 @@ def test_autocast(name, weights, device):
         errors.append(sum((results[key] - wanted[key]).square().sum() for key in wanted).sqrt())
     layouts = [(out.dtype, out.stride()) for out in found]
     assert layouts[: len(found) // 2] == layouts[len(found) // 2 :] and errors[0] <= 2 * errors[1]
-
-
-@pytest.mark.parametrize("name", ["timm_eva", "torchvision_swin", "dinov3"])
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing(name, reentrant, device, rows):
-    case = build(name, device=device)
-    expected = step(with_fastdrop_decisions(case))
-    fastdrop.convert(case.model)
-    if name == "dinov3":
-        case.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    else:
-        for block in blocks(case.model):
-            block.forward = lambda x, forward=block.forward, **kwargs: checkpoint(
-                partial(forward, **kwargs), x, use_reentrant=reentrant
-            )
-    torch.testing.assert_close(step(case), expected)
-    assert min(rows) < 7
 
 
 @pytest.mark.parametrize(
@@ -244,6 +174,7 @@ def test_patched_class(rows, monkeypatch):
 
 
 @pytest.mark.parametrize("converted_first", [True, False])
+@pytest.mark.filterwarnings("ignore:fastdrop.convert leaves")
 def test_patched_method_of_the_block(converted_first, rows, monkeypatch):
     case = build("timm_swin")
     cls = type(blocks(case.model)[0])
@@ -254,49 +185,11 @@ def test_patched_method_of_the_block(converted_first, rows, monkeypatch):
     assert not rows and "its _attn" in fastdrop.explain(case.model)
 
 
-def test_global_hook(rows):
-    case, seen = build("timm_vit"), set()
-    fastdrop.convert(case.model)
-    with nn.modules.module.register_module_forward_hook(lambda module, args, out: seen.add(len(out))):
-        case()
-    assert seen == {7} and not rows
-
-
-def test_hook_that_returns_a_tensor_to_broadcast():
-    hook = lambda module, args, out: out.mean(1, keepdim=True)  # noqa: E731
-    assert_same(build("timm_vit"), lambda model: model.blocks[1].mlp.register_forward_hook(hook))
-
-
 def test_lora_adapters_skip(rows):
     peft, case = pytest.importorskip("peft"), build("timm_vit")
     config = peft.LoraConfig(r=2, target_modules=["qkv", "fc1"], init_lora_weights=False)
     assert_same(case._replace(model=peft.get_peft_model(case.model, config)))
     assert rows == [5, 5]
-
-
-@pytest.mark.parametrize("name", ["dinov2", "dinov3", "beit", "swin"])
-def test_attention_maps_and_hidden_states_have_the_whole_batch(name):
-    case = build(name)
-    case.model.set_attn_implementation("eager")
-    stock = with_fastdrop_decisions(case)
-    fastdrop.convert(case.model)
-    outputs = []
-    for model in (case.model, stock.model):
-        torch.manual_seed(0)
-        out = model(**case.inputs, output_attentions=True, output_hidden_states=True)
-        outputs.append((out.attentions, out.hidden_states))
-    assert outputs[1][0] and outputs[1][1]
-    torch.testing.assert_close(*outputs)
-
-
-def test_flop_counter_sees_the_share_that_is_left():
-    block, x = blocks(build("timm_vit").model)[0], torch.randn(10, 17, 16, dtype=torch.float64, requires_grad=True)
-    counts = []
-    for model in (block, fastdrop.convert(copy.deepcopy(block))):
-        with FlopCounterMode(display=False) as counter:
-            model(x).sum().backward()
-        counts.append(counter.get_total_flops())
-    assert counts[1] * 10 == counts[0] * 6
 
 
 @pytest.mark.parametrize("name", ["timm_vit", "torchvision_convnext", "dinov2"])
@@ -364,56 +257,9 @@ def test_each_family_of_timm(subtests):
             assert len(model(x)) == 2
 
 
-def vit_block(**options):
-    blocks = pytest.importorskip("timm.models.vision_transformer")
-    return fastdrop.convert(blocks.Block(8, 2, drop_path=0.5, **options))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("is_hooked_first", [False, True])
-def test_a_hook_that_comes_or_goes_before_a_checkpoint_recomputes(reentrant, is_hooked_first):
-    block, x, gradients = vit_block(proj_drop=0.2), torch.randn(8, 3, 8), []
-    hook = partial(block.mlp.fc1.register_forward_hook, lambda *_: None)
-    for run in (block, partial(checkpoint, block, use_reentrant=reentrant)):
-        handle = hook() if is_hooked_first else None
-        torch.manual_seed(1)
-        out = run(leaf := x.clone().requires_grad_())
-        handle = handle.remove() if handle else hook()
-        out.sum().backward()
-        gradients.append(leaf.grad)
-        if handle:
-            handle.remove()
-    torch.testing.assert_close(*gradients)
-
-
 @pytest.mark.parametrize("place", ["norm_layer", "act_layer"])
 def test_a_plain_function_in_a_branch_sees_every_sample(place):
     seen = []
     block = vit_block(**{place: lambda *_, **__: lambda x: seen.append(len(x)) or x - x.mean(0)})
     block(torch.randn(8, 3, 8))
     assert set(seen) == {8} and "is not known to treat samples apart" in fastdrop.explain(block)
-
-
-@pytest.mark.parametrize("name", ["dinov2", "dinov3", "beit"])
-def test_attention_goes_on_skipping_once_hidden_states_were_asked_for(name, rows):
-    case = build(name)
-    case.model.set_attn_implementation("sdpa")
-    stock = with_fastdrop_decisions(case)
-    fastdrop.convert(case.model)
-    case()
-    before, states = rows.copy(), []
-    for model in (stock.model, case.model):
-        rows.clear()
-        torch.manual_seed(0)
-        states.append(model(**case.inputs, output_hidden_states=True).hidden_states)
-    assert rows == before
-    torch.testing.assert_close(*states)
-
-
-def test_it_compiles_whole_with_those_hooks(fresh_compiler):
-    case = build("dinov2")
-    case.model.set_attn_implementation("sdpa")
-    fastdrop.convert(case.model)(**case.inputs, output_hidden_states=True)
-    expected = step(case)
-    blocks(case.model)[-1].compile(backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(step(case), expected)
