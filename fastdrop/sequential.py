@@ -66,7 +66,12 @@ _MODULE_KINDS: dict[type, int] = {
 # libraries' activations, and their linear layers with an [inputs, outputs] weight, after checking their forward.
 KINDS = {**_MODULE_KINDS, FunctionType: FUNCTION, BuiltinFunctionType: FUNCTION, FunctionalDropout: DROPOUT_CALL}
 ACTIVATION_KINDS: dict[type, Callable[[Any], int]] = {}  # gives the kind of an instance
-FORWARDS = {cls: unpatched(cls) for cls in (*_MODULE_KINDS, nn.Sequential)}
+# These do not fuse, but their result is a new tensor that they neither hold nor save for backward.
+_FAMILIES = ("AdaptiveAvgPool", "AdaptiveMaxPool", "AvgPool", "BatchNorm", "ConvTranspose", "InstanceNorm", "MaxPool")
+_ALLOCATING = {getattr(nn, f"{family}{dims}d") for family in _FAMILIES for dims in (1, 2, 3)}
+_ALLOCATING |= {nn.Embedding, nn.GroupNorm, nn.RMSNorm, nn.SyncBatchNorm}
+_ALIASING = (nn.Identity, nn.Flatten, nn.Unflatten)  # their result may share the memory of their input
+FORWARDS = {cls: unpatched(cls) for cls in (*_MODULE_KINDS, *_ALLOCATING, *_ALIASING, nn.Sequential)}
 _CONV_FORWARDS = tuple(unpatched(cls, CONV_FORWARD) for cls in _CONVS)
 _PLAIN = (nn.Parameter, type(None), Tensor)
 
@@ -90,7 +95,9 @@ def kind_of(step: Any, kind: int) -> int:
     """The kind that a step has now, given its class's."""
     if kind >= ACTIVATION:
         if kind == FUNCTION:
-            return RELU if step is F.relu else GELU if step is F.gelu else SILU if step is F.silu else OTHER
+            if step is F.relu or step is torch.relu:
+                return RELU
+            return GELU if step is F.gelu else SILU if step is F.silu else -RELU if step is F.relu_ else OTHER
         if kind == ACTIVATION:
             return kind_of(step, IDENTITY) and ACTIVATION_KINDS[type(step)](step)
         return DROPOUT
@@ -120,6 +127,20 @@ def is_stock(module: object, types: tuple[type, ...]) -> bool:
     return cls in types and not calls_are_intercepted() and kind_of(module, KINDS[cls]) != OTHER
 
 
+def _is_unseen(steps: Sequence[Any]) -> bool:
+    """Whether only the next step sees the result of these, so that nobody can tell if it writes there."""
+    for step in reversed(steps):
+        cls = type(step)
+        kind = NORM if cls in _ALLOCATING else KINDS.get(cls)
+        if kind in (LINEAR, CONV, NORM):
+            return kind_of(step, kind) != OTHER
+        if cls is nn.Sequential:
+            return kind_of(step, IDENTITY) != OTHER and _is_unseen([*children(step).values()])
+        if cls not in _ALIASING or kind_of(step, IDENTITY) == OTHER:
+            return False
+    return False  # it is the caller's tensor
+
+
 class Run(NamedTuple):
     """steps[first : last + 1] make one call, around the dropout steps[at]."""
 
@@ -138,7 +159,7 @@ class Run(NamedTuple):
 def _neighbours(kinds: tuple[Any, ...], norm: int) -> tuple[tuple[Any, ...], ...]:
     """For each dropout, where an activation, a layer after it and a layer before them stand, judged by class.
 
-    No other step needs to be read.
+    No other step needs to be read, unless the activation works in place.
     """
     found: list[tuple[Any, ...]] = []
     for at, kind in enumerate(kinds):
@@ -159,20 +180,17 @@ def _runs(has_residual: bool, norm: int, *kinds: int) -> tuple[Run, ...]:
     runs: list[Run] = []
     end = len(kinds)
 
-    def keeps_input(index: int) -> bool:
-        """An in-place step must really write, unless its input is a layer's result that nobody else sees."""
-        return kinds[index] > 0 or (index > 0 and kinds[index - 1] in LAYERS)
-
     for at in range(end):
         if abs(kinds[at]) not in _DROPOUTS:
             continue
         start, first, last, layer = runs[-1].last + 1 if runs else 0, at, at, None
         adds = has_residual and at == end - 1 and kinds[at] > 0
         normalises = adds and kinds[at] == DROPOUT and norm == NORM
-        if not normalises and at > start and abs(kinds[at - 1]) in ACTIVATIONS and keeps_input(at - 1):
+        if not normalises and at > start and kinds[at - 1] in ACTIVATIONS:
             first = at - 1
-        activation = ACTIVATIONS[abs(kinds[first])] if first < at else None
-        if not normalises and (first < at or keeps_input(at)):
+        activation = ACTIVATIONS[kinds[first]] if first < at else None
+        # An in-place dropout must really write, unless its input is the result of a step that nobody else sees.
+        if not normalises and (first < at or kinds[at] > 0 or (at > 0 and kinds[at - 1] in LAYERS)):
             if at + 1 < end and kinds[at + 1] in LAYERS:
                 layer = last = at + 1
             elif first > start and kinds[first - 1] in LAYERS:
@@ -206,6 +224,8 @@ def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bo
             # The layer before matters only if none follows, or if its result is written in place.
             if before is not None and not (kinds[before] or (after and kinds[after] and kinds[before + 1] > 0)):
                 kinds[before] = kind_of(steps[before], by_class[before])
+            if activation and kinds[activation] < 0 and (kinds[at - 2] in LAYERS or _is_unseen(steps[:activation])):
+                kinds[activation] *= -1  # it need not write
     return () if kinds is None else runs(has_residual, norm, *kinds)
 
 

@@ -114,6 +114,10 @@ def _dropout_arguments(input: Any, p: Any = 0.5, training: Any = True, inplace: 
     return (input, p, training) if inplace is False else (input, p, training, inplace)
 
 
+def _relu_arguments(input: Any, inplace: Any = False) -> tuple:
+    return (input,) if inplace is False else (input, inplace)
+
+
 def _signature(function: _Outside) -> inspect.Signature:
     return signature(partial(*function._call.args))
 
@@ -164,6 +168,10 @@ class Trace(Log):
     def call(self, callee: Symbol, args: tuple, kwargs: dict[str, Any]) -> Any:
         if callee.key_ == f"<{id(F.dropout)}>":  # however its arguments are passed
             args, kwargs = _dropout_arguments(*args, **kwargs), {}
+        elif callee.key_ == f"<{id(F.relu)}>":
+            args, kwargs = _relu_arguments(*args, **kwargs), {}
+            if len(args) == 2 and args[1] is True:  # `chain` passes a step no options, so a rule says F.relu_
+                callee, args = self.lift(F.relu_, "F.relu_"), args[:1]
         return super().call(callee, args, kwargs)
 
     def _watch(self, frame: FrameType, event: str, _: object) -> Any:

@@ -73,6 +73,11 @@ MAKERS = {
     "off": lambda: nn.Dropout(0.3).eval(),
     "identity": nn.Identity,
     "hooked": hooked_linear,
+    "norm": lambda: nn.BatchNorm2d(4),
+    "pool": lambda: nn.MaxPool2d(3, 1, 1),
+    "tanh": nn.Tanh,
+    "nested": lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)),
+    "empty": nn.Sequential,
 }
 
 
@@ -98,6 +103,15 @@ def sample():
         ("linear silu drop hooked", [("linear_dropout", "silu")]),
         ("hooked relu_ drop linear", [("dropout_linear", None)]),
         ("linear drop_ linear", [("dropout_linear", None)]),
+        ("conv norm relu_ drop conv", [("dropout_conv", "relu")]),
+        ("norm silu_ drop2d", [("dropout", "silu")]),
+        ("pool identity relu_ drop_ linear", [("dropout_linear", "relu")]),
+        ("nested relu_ drop conv", [("dropout_conv", "relu")]),
+        ("conv relu_ drop", [("conv_dropout", "relu")]),
+        ("identity relu_ drop conv", [("dropout_conv", None)]),
+        ("empty relu_ drop conv", [("dropout_conv", None)]),
+        ("off relu_ drop conv", [("dropout_conv", None)]),
+        ("norm tanh relu_ drop conv", [("dropout_conv", None)]),
     ],
 )
 def test_what_fuses(calls, names, expected):
