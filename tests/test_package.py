@@ -25,9 +25,10 @@ def python(code):
 
 
 @pytest.mark.slow
-def test_import_neither_loads_triton_nor_starts_cuda():
-    code = "import sys, torch, fastdrop; print('triton' in sys.modules, torch.cuda.is_initialized())"
-    assert python(code).stdout.split() == ["False", "False"]
+def test_import_neither_loads_triton_or_a_trainer_nor_starts_cuda():
+    loaded = "{'triton', 'transformers', 'lightning', 'pytorch_lightning'} & sys.modules.keys()"
+    code = f"import sys, torch, fastdrop, fastdrop.integrations; print({loaded}, torch.cuda.is_initialized())"
+    assert python(code).stdout.split() == ["set()", "False"]
 
 
 @pytest.fixture
