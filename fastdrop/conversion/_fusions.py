@@ -105,7 +105,7 @@ def _obstacle(step: Any, follows: bool) -> str:
     if kind in LAYERS:
         reason = "is fused with another dropout"
     elif abs(kind) in ACTIVATIONS:
-        reason = "follows the dropout" if follows else "has inplace=True"
+        reason = "follows the dropout" if follows else "has inplace=True, and others may see its input"
     else:
         reason = "is of no class that fuses"
     return f"{label(step)} {change(step) or reason}"
