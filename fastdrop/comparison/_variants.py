@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdrop.conversion import convert, revert
+from fastdrop.conversion._scanning import RATE_NAME
 from fastdrop.enabling import disable, enable
 from fastdrop.ops import aten
 from fastdrop.runtime import overrides, private
@@ -23,8 +24,7 @@ def rates_of(module: nn.Module) -> dict[str, float]:
         name: value
         for name, value in vars(module).items()
         if isinstance(value, float) and 0 < value <= 1
-        if (name in ("p", "prob") and is_dropout(module))
-        or ("drop" in name and "layerdrop" not in name.replace("_", ""))
+        if (name in ("p", "prob") and is_dropout(module)) or RATE_NAME.search(name)
     }
 
 

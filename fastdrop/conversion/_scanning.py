@@ -19,7 +19,7 @@ from torch import nn
 from fastdrop.runtime import private
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout, torch.dropout_, torch.feature_dropout)
-_RATE = re.compile(r"dropout|pdrop|(?<!layer)(?<!layer_)drop(_path|_connect)?(_rate|_prob|_p)?$")
+RATE_NAME = re.compile(r"dropout|pdrop|(?<!layer)(?<!layer_)drop(_path|_connect)?(_rate|_ratio|_prob|_p)?$")
 _FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "TO_BOOL")  # they vary with the version of Python
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _COMPARE = {"<": lt, "<=": le, "==": eq, "!=": ne, ">": gt, ">=": ge}
@@ -241,7 +241,7 @@ class Reading:
             return
         self._paths.add(path)
         self.deep_names.update(path[1:])
-        if type(rate := self._value(path)) in (int, float) and 0 <= rate <= 1 and _RATE.search(path[-1]):
+        if type(rate := self._value(path)) in (int, float) and 0 <= rate <= 1 and RATE_NAME.search(path[-1]):
             self.rates[path[-1]] = rate
         if path[0] in vars(self._module):
             self._escapes |= _hides_modules(vars(self._module)[path[0]])

@@ -136,7 +136,7 @@ def test_setting_that_blocks_part_of_a_fusion_is_named():
         "it has inplace=True",
     ]
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Dropout(P), nn.Linear(1, 1))
-    assert details(model) == {"1": "with Linear; ReLU has inplace=True"}
+    assert details(model) == {"1": "with Linear; ReLU has inplace=True, and others may see its input"}
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert details(model) == {"1": "it is under a global module hook"}
 
