@@ -26,7 +26,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 # On the null GPU, with the C++ runtime and without it; then on the CPU. NULLGPU= uses a real GPU instead.
-NULLGPU ?= ../shared/nullgpu/run
+NULLGPU ?= tools/nullgpu/run
 bench-host: $(VENV)/has-bench
 	$(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)
 	FASTDROP_RUNTIME=0 $(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)

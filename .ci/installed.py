@@ -16,6 +16,7 @@ package = Path(fastdrop.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 for name in ("py.typed", "kernels/mask.py", "runtime/csrc/module.cpp", "runtime/csrc/node.h"):
     assert (package / name).is_file(), name
+assert [path.name for path in package.parent.iterdir() if path.is_dir() and not path.suffix] == ["fastdrop"]
 built = "none" if extension.MISSING else "cuda" if native.has_cuda() else "cpu"
 assert built == sys.argv[1], (built, extension.MISSING)
 

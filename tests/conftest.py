@@ -173,7 +173,9 @@ def simulator():
     if stand_ins.CURRENT != stand_ins.SIMULATOR:
         yield None
         return
-    with importlib.import_module("ptxsim").simulate() as launched, fastdrop.use_backend("triton"):
+    from tools import ptxsim  # the tests of an installed package have no tools
+
+    with ptxsim.simulate() as launched, fastdrop.use_backend("triton"):
         yield launched
 
 

@@ -3,7 +3,7 @@
 - simulated/: ptxsim runs the compiled Triton kernels on CPU tensors. The main process has only Triton's interpreter.
 - null_gpu/: the real CUDA path, with no values. A test that takes `arch` runs as each chip, and any other as sm_90.
 
-Both are skipped where ../shared is absent. To debug one in the main process, set what `command` sets for the child.
+To debug one in the main process, set what `command` sets for the child.
 """
 
 import json
@@ -18,22 +18,18 @@ import torch
 from _pytest.runner import runtestprotocol
 
 TESTS = Path(__file__).resolve().parent
-SHARED = TESTS.parents[1] / "shared"
-NULL_GPU = SHARED / "nullgpu" / "run"
-HAS_NULL_GPU = NULL_GPU.exists() and (torch.version.cuda or "").startswith("13.")
+NULL_GPU = TESTS.parent / "tools/nullgpu/run"
+CUDA_HEADER = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include/cuda.h")
+HAS_NULL_GPU = (torch.version.cuda or "").startswith("13.") and CUDA_HEADER.exists()
+NULL_GPU_NEEDS = "the null GPU needs a CUDA 13 build of torch, and CUDA's headers"
 SIMULATOR = "ptxsim"
 CURRENT = os.environ.get("FASTDROP_STAND_IN")  # the one that this process has
-sys.path.append(str(SHARED))
 
 
 def stand_in_for(item):
     if item.path.parent == TESTS / "null_gpu":
         return f"sm_{item.callspec.params.get('arch', 90) if hasattr(item, 'callspec') else 90}"
     return SIMULATOR if item.path.parent == TESTS / "simulated" else None
-
-
-def is_present(stand_in):
-    return (SHARED / SIMULATOR).exists() if stand_in == SIMULATOR else HAS_NULL_GPU
 
 
 def command(stand_in):
@@ -105,8 +101,8 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if stand_in := stand_in_for(item):
         item.add_marker(pytest.mark.xdist_group(stand_in))  # so that only one worker starts the child
-        if not is_present(stand_in):
-            item.add_marker(pytest.mark.skip(reason=f"needs ../shared for {stand_in}"))
+        if stand_in != SIMULATOR and not HAS_NULL_GPU:
+            item.add_marker(pytest.mark.skip(reason=NULL_GPU_NEEDS))
 
 
 @pytest.hookimpl(tryfirst=True)

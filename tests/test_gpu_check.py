@@ -38,7 +38,7 @@ def test_it_stops_in_time_resumes_and_goes_on_after_a_failure(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not stand_ins.HAS_NULL_GPU, reason="needs ../shared/nullgpu")
+@pytest.mark.skipif(not stand_ins.HAS_NULL_GPU, reason=stand_ins.NULL_GPU_NEEDS)
 @pytest.mark.parametrize(
     "steps",
     [

@@ -7,10 +7,10 @@ import re
 import torch
 import triton
 from triton.backends.nvidia.compiler import get_ptxas
-from wgmma_check import hazards
 
 from benchmarks.kernel_report import compile_tiles, family_calls
 from fastdrop.kernels import tile
+from tools.wgmma_check import hazards
 
 # A wgmma has its accumulators in braces, and then its left operand too if that is in registers.
 READS_REGISTERS = r"wgmma\.mma_async[^;{]*\{[^}]*\},\s*\{"

@@ -13,7 +13,7 @@ import oracle
 import pytest
 import torch
 from lora_oracle import BF16, F16, F32
-from stand_ins import SHARED, TESTS
+from stand_ins import TESTS
 
 import fastdrop
 from fastdrop import functional
@@ -52,7 +52,7 @@ EVERY_CASE = [
 def find_races(cases, *options):
     """From another process, because this one may have Triton interpreting."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(SHARED), os.environ.get("PYTHONPATH", "")])
+    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, Path(__file__).with_name("find_races.py"), json.dumps(cases), *options]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -61,7 +61,6 @@ def find_races(cases, *options):
 
 @pytest.mark.slow
 @pytest.mark.torch_version
-@pytest.mark.skipif(not (SHARED / "wgmma_check.py").exists(), reason="needs ../shared")
 class TestMachineCode:
     @pytest.mark.parametrize(
         "cases",

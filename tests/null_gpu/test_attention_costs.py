@@ -12,6 +12,7 @@ import fastdrop
 from benchmarks.host import peak_bytes
 from fastdrop.conversion import attend
 from fastdrop.functional import scaled_dot_product_attention
+from tools.nullgpu import nullgpu
 
 pytestmark = [
     pytest.mark.usefixtures("on_this_thread", "disabled_afterwards", "without_cudnn_attention"),
@@ -35,7 +36,7 @@ def warm_step(mask=torch.bool, tokens=256, p=0.1, dtype=torch.bfloat16, function
 
 
 def launches(step):
-    return importlib.import_module("nullgpu").launches(step)
+    return nullgpu.launches(step)
 
 
 @pytest.mark.parametrize("function", [F.scaled_dot_product_attention, scaled_dot_product_attention])

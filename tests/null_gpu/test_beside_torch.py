@@ -1,18 +1,17 @@
 """What the fused bias asks of a GPU."""
 
-import importlib
-
 import pytest
 
 from benchmarks import traffic
 from benchmarks.contenders import set_up, training_step
+from tools.nullgpu import nullgpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_this_thread")]
 
 
 def launches(step):
     step()
-    return importlib.import_module("nullgpu").launches(step)
+    return nullgpu.launches(step)
 
 
 @pytest.mark.parametrize("case", [traffic.CASES[0], traffic.CASES[4]], ids=str)

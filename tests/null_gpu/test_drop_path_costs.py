@@ -1,7 +1,6 @@
 """What converted blocks with stochastic depth ask of a GPU, beside the stock ones."""
 
 import copy
-import importlib
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 import fastdrop
 from benchmarks.host import peak_bytes
+from tools.nullgpu import nullgpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.torch_version, pytest.mark.usefixtures("on_this_thread")]
 
@@ -39,7 +39,7 @@ def test_no_wait_and_no_more_launches_or_memory(batch, p, layer_scale):
     with torch.device("cuda"):
         model = nn.Sequential(*[block(1024, 16, init_values=layer_scale, drop_path=p) for _ in range(8)])
         ours, stock = steps(model, torch.empty(batch, 197, 1024, requires_grad=True))
-    launched, usual = map(importlib.import_module("nullgpu").launches, (ours, stock))
+    launched, usual = map(nullgpu.launches, (ours, stock))
     assert "samples_kernel" in launched and not [name for name in launched if "ync" in name and "Async" not in name]
     assert len(launched) <= len(usual)
     assert peak_bytes(ours) <= (1 if p < 0.1 else 0.66) * peak_bytes(stock)
@@ -48,5 +48,5 @@ def test_no_wait_and_no_more_launches_or_memory(batch, p, layer_scale):
 def test_dinov2_skips_in_every_supported_version():
     case = vision_zoo.build("dinov2", device="cuda", dtype=torch.float32)
     fastdrop.convert(case.model)
-    launched = importlib.import_module("nullgpu").launches(lambda: case().sum().backward())
+    launched = nullgpu.launches(lambda: case().sum().backward())
     assert launched.count("samples_kernel") == 4 * 4

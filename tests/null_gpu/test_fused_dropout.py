@@ -1,6 +1,5 @@
 """The code that Inductor writes for a GPU's dropout under `enable`, and what it costs."""
 
-import importlib
 import re
 
 import dropout_programs as programs
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdrop
 from benchmarks import compiled
+from tools.nullgpu import nullgpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler", "disabled_afterwards", "on_this_thread")]
 
@@ -66,7 +66,7 @@ def test_other_backends_run_our_kernel(backend):
     fastdrop.enable()
     x, function = torch.empty(6, 256, 328, device="cuda"), torch.compile(programs.in_place, backend=backend)
     function(x)
-    assert not [name for name in importlib.import_module("nullgpu").launches(lambda: function(x)) if "dropout" in name]
+    assert not [name for name in nullgpu.launches(lambda: function(x)) if "dropout" in name]
 
 
 exhaustive = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("nanoGPT", "UNet")]
@@ -80,7 +80,7 @@ def test_blocks_peak_near_no_dropout_and_launch_little_more_than_stock(name):
         variant = compiled.variant(name, label, "cuda")
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             peak[label] = compiled.held_bytes(variant, "cuda")
-            launches[label] = importlib.import_module("nullgpu").launches(variant.step)
+            launches[label] = nullgpu.launches(variant.step)
     assert peak["enable"] <= 1.03 * peak[compiled.BASELINE]
     masks = sum(launch.startswith("bits_kernel") for launch in launches["enable"])
     stock = len(launches["stock"])

@@ -1,7 +1,6 @@
 """What a step of each op asks of a GPU, at the sizes of real models and by the backend that users get."""
 
 import functools
-import importlib
 import itertools
 import re
 import sys
@@ -20,6 +19,7 @@ from fastdrop.backends import native
 from fastdrop.backends.rule import converts
 from fastdrop.runtime.drop import DTYPES
 from fastdrop.runtime.extension import C
+from tools.nullgpu import nullgpu
 
 pytestmark = [
     pytest.mark.usefixtures("on_this_thread"),
@@ -45,7 +45,7 @@ cases = pytest.mark.parametrize("name", CASES)
 
 
 def launches(step):
-    return importlib.import_module("nullgpu").launches(step)
+    return nullgpu.launches(step)
 
 
 def warm_step(forward, tensors):

@@ -10,6 +10,7 @@ from oracle import NORM, call, operands
 import fastdrop
 from fastdrop.backends import native, rule, triton
 from fastdrop.runtime.extension import C
+from tools.nullgpu import nullgpu
 
 pytestmark = [pytest.mark.torch_version, pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build")]
 
@@ -63,7 +64,7 @@ def old_triton_on_sm_100(monkeypatch, _):
 
 def our_kernels(op):
     tensors = operands(op, "cuda", torch.float16, 64)
-    log = importlib.import_module("nullgpu").launches(lambda: call(op, tensors).sum().backward())
+    log = nullgpu.launches(lambda: call(op, tensors).sum().backward())
     assert all(tensor.grad is not None for tensor in tensors.values())
     triton_kernels = {name for name in log if name.endswith("_kernel") and not name.startswith("_Z")}
     return triton_kernels | {"cuda" for name in log if "fastdrop_elementwise" in name}

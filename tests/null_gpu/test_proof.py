@@ -1,6 +1,5 @@
 """A family of kernels serves only once its check has passed. With no values here, each real check fails."""
 
-import importlib
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from fastdrop.kernels import tuning
 from fastdrop.runtime import loader, plans
 from fastdrop.selfcheck import verifying
 from fastdrop.selfcheck.families import ON_GPU, Family
+from tools.nullgpu import nullgpu
 
 pytestmark = pytest.mark.skipif(not native.has_cuda(), reason="needs the CUDA build")
 CUDA, BF16, F32 = torch.device("cuda", 0), torch.bfloat16, torch.float32
@@ -50,7 +50,7 @@ CALLS = {
 
 
 def our_kernels(work):
-    log = importlib.import_module("nullgpu").launches(work)
+    log = nullgpu.launches(work)
     triton_kernels = {name for name in log if name.endswith("_kernel") and not name.startswith("_Z")}
     return triton_kernels | {"cuda" for name in log if "fastdrop_elementwise" in name}
 
@@ -281,7 +281,7 @@ def test_the_program_cannot_tell_that_a_real_check_ran(monkeypatch):
             assert proof.holds("CUDA elementwise", CUDA)
 
     before, counter = state(), FlopCounterMode(display=False)
-    assert importlib.import_module("nullgpu").trace(first_use) == []
+    assert nullgpu.trace(first_use) == []
     assert state() == before and counter.get_total_flops() == 0
 
 

@@ -1,13 +1,12 @@
 """Setting torch's generator makes cuDNN's RNNs wait for the GPU and seed their dropout again. Drawing a key may not."""
 
-import importlib
-
 import pytest
 import torch
 from conftest import without_runtime
 from torch import nn
 
 import fastdrop
+from tools.nullgpu import nullgpu
 
 pytestmark = pytest.mark.torch_version
 
@@ -17,7 +16,7 @@ def test_an_lstm_beside_it_neither_waits_nor_reseeds(monkeypatch, in_python):
     if in_python:
         without_runtime(monkeypatch)
     lstm, x = nn.LSTM(16, 16, 2, dropout=0.3, device="cuda"), torch.empty(8, 4, 16, device="cuda")
-    generator, launches = torch.cuda.default_generators[0], importlib.import_module("nullgpu").launches
+    generator, launches = torch.cuda.default_generators[0], nullgpu.launches
 
     def log_after(between):
         lstm(x)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from tools.ptxsim.launch import Block, Memory, _load
+
 _CALLS = {
     "cuGetErrorString": (c_int, c_void_p),
     "cuCtxGetDevice": (c_void_p,),
@@ -92,8 +94,6 @@ def declarations(ptx):
 
 
 def _run(ptx, blocks, threads, shared, parameters):
-    from ptxsim.launch import Block, Memory, _load
-
     (kernel, definitions), memory, values = _load(ptx), Memory("global"), []
     for index, (bits, is_pointer) in enumerate(declarations(ptx)):
         word = ctypes.c_int64.from_address(c_void_p.from_address(parameters + 8 * index).value).value

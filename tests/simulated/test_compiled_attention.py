@@ -1,11 +1,11 @@
 """The 16-bit values of the attention kernels as compiled. A case takes seconds, so most wait for --exhaustive."""
 
-import importlib
-
 import pytest
 import torch
 from flash_cases import MASKS, SHAPES, check_case
 from test_recorded_launches import record  # noqa: F401
+
+from tools import ptxsim
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 BF16, F16 = torch.bfloat16, torch.float16
@@ -34,7 +34,7 @@ def cases():
     ids=str,
 )
 def test_values(arch, dtype, mask, shape):
-    with importlib.import_module("ptxsim").simulate(arch=arch) as launched:
+    with ptxsim.simulate(arch=arch) as launched:
         check_case("cpu", dtype, mask, **SMALL | SHAPES[shape])
     assert {"attention_kernel", "attention_query_kernel", "attention_keys_kernel"} <= {each.name for each in launched}
 

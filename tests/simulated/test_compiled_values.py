@@ -1,7 +1,5 @@
 """The 16-bit values of every Triton kernel as compiled. tests/stand_ins.py says how this folder runs."""
 
-import importlib
-
 import copy_oracle
 import lora_oracle
 import pytest
@@ -9,6 +7,7 @@ import torch
 from oracle import NORM, check, images, operands
 
 from fastdrop.kernels import linear, lora
+from tools import ptxsim
 
 pytestmark = pytest.mark.torch_version
 slow = pytest.mark.slow
@@ -72,7 +71,7 @@ class TestOnSm90:
 
     @pytest.fixture(autouse=True)
     def _as_sm_90(self, simulator):
-        with importlib.import_module("ptxsim").simulate(arch=90) as launches:
+        with ptxsim.simulate(arch=90) as launches:
             yield
         assert any("wgmma" in launch.ptx for launch in launches) and not simulator
 
