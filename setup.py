@@ -41,15 +41,24 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc", path=f"{home}/bin" if home else os.environ.get("PATH", "") + ":/usr/local/cuda/bin")
 
 
+def default_gencode_flags(known: list[int]) -> list[str]:
+    """Machine code for sm_75 and each later major architecture, and PTX for chips to come.
+
+    The kernels use nothing newer than sm_80, so its PTX serves the later ones, and spares each a run of the front end.
+    """
+    archs = [arch for arch in known if arch == 75 or (arch >= 80 and arch % 10 == 0)]
+    archs = [arch for arch in archs if not (X86 and arch == 110)]  # Jetson Thor's host is always an ARM
+    flags = [f"-gencode=arch=compute_{min(arch, 80)},code=sm_{arch}" for arch in archs]
+    return [*flags, "-gencode=arch=compute_80,code=compute_80"]
+
+
 def gencode_flags(nvcc: str) -> list[str]:
-    """Machine code for sm_75 and each later major architecture, and PTX, unless TORCH_CUDA_ARCH_LIST says."""
     known = re.findall(r"compute_(\d+)", subprocess.check_output([nvcc, "--list-gpu-arch"], text=True))
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if wanted == "native":
         return ["-arch=native"]
     if not wanted:
-        archs = sorted(arch for arch in map(int, known) if arch == 75 or (arch >= 80 and arch % 10 == 0))
-        wanted = ";".join(f"{arch // 10}.{arch % 10}" for arch in archs) + "+PTX"
+        return default_gencode_flags(sorted(map(int, known)))
     for name, versions in ARCH_NAMES.items():
         wanted = re.sub(rf"{name}(\+Tegra|\+Tesla)?", versions, wanted)
     flags = []
@@ -82,20 +91,23 @@ def openmp_flags(cxx: list[str], folder: Path) -> list[str]:
 def build(target: Path, folder: Path, nvcc: str | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     compiler, extra = shlex.split(os.environ.get("CXX", "c++")), shlex.split(os.environ.get("CXXFLAGS", ""))
-    cxx = [*compiler, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", *extra, "-c"]
     openmp, includes = openmp_flags(compiler, folder), [pybind11.get_include(), sysconfig.get_path("include")]
     features = ["-DFD_X86"] * X86 + ["-DFD_CUDA"] * bool(nvcc)
     steps = {}
+
+    def cxx(level: str, *flags: str) -> list[str]:
+        return [*compiler, "-std=c++17", level, "-fPIC", "-fvisibility=hidden", *extra, "-c", *flags]
+
     if nvcc:
         host = next(word for word in reversed(compiler) if not word.startswith("-"))  # past ccache and its like
         fatbin = [nvcc, "-std=c++17", "-O3", "--threads=0", f"-ccbin={host}", *gencode_flags(nvcc), "-fatbin"]
         steps["elementwise.fatbin"] = "cuda/elementwise.cu", fatbin
-        steps["cuda.o"] = "cuda/elementwise_host.cpp", [*cxx, "-fno-strict-aliasing", *cuda_includes(nvcc)]
-    steps["bindings.o"] = "bindings.cpp", [*cxx, *(f"-I{folder}" for folder in includes), *features]
-    steps["launch.o"] = "launch.cpp", cxx
+        steps["cuda.o"] = "cuda/elementwise_host.cpp", cxx("-O1", "-fno-strict-aliasing", *cuda_includes(nvcc))
+    # The bindings only build jobs and pass calls on. pybind11 compiles fastest at this level.
+    steps["bindings.o"] = "bindings.cpp", cxx("-Og", *(f"-I{folder}" for folder in includes), *features)
+    steps["launch.o"] = "launch.cpp", cxx("-O3")
     for isa, flags in ISA_FLAGS.items():
-        for source in sorted(CSRC.glob("cpu/*.cpp")):
-            steps[f"{source.stem}_{isa}.o"] = source, [*cxx, *openmp, *flags, "-ffp-contract=fast", f"-DFD_ISA={isa}"]
+        steps[f"{isa}.o"] = "cpu/all.cpp", cxx("-O3", *openmp, *flags, "-ffp-contract=fast", f"-DFD_ISA={isa}")
 
     with open(folder / "build.ninja", "w") as file:
         writer = ninja.Writer(file)

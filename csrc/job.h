@@ -10,15 +10,19 @@
 #include <stdexcept>
 #include <type_traits>
 
-#ifdef __CUDACC__
+// FD_COMPACT is for code whose speed does not matter, where forced inlining and unrolling only cost compile time.
+#if defined(__CUDACC__)
 #define FD_INLINE __host__ __device__ __forceinline__
+#elif defined(FD_COMPACT)
+#define FD_INLINE inline
 #else
 #define FD_INLINE inline __attribute__((always_inline))
 #endif
+#define FD_NOINLINE __attribute__((noinline))
 
 #if defined(__CUDA_ARCH__)
 #define FD_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
+#elif defined(__CUDACC__) || defined(FD_COMPACT)
 #define FD_UNROLL
 #else
 #define FD_UNROLL _Pragma("GCC unroll 32")

@@ -50,7 +50,7 @@ def build(setup, tmp_path, monkeypatch):
 
 
 ARCH_LISTS = {
-    "": ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"],
+    "": ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_80"],
     "Turing": ["sm_75", "compute_75"],
     "Ampere;Hopper": ["sm_80", "sm_86", "compute_86", "sm_90", "compute_90"],
     "6.0 8.9,9.0a": ["sm_89", "sm_90a"],
@@ -64,13 +64,21 @@ def test_arch_list(build, wanted):
     assert [word.split("=")[-1] for word in nvcc if word.startswith(("-gencode", "-arch"))] == ARCH_LISTS[wanted]
 
 
-@pytest.mark.parametrize("wanted", ["Turing", "native"])
+@pytest.mark.parametrize("wanted", ["", "Turing", "native"])
 def test_nvcc_takes_the_flags(setup, monkeypatch, wanted):
     if not (nvcc := shutil.which("nvcc")):
         pytest.skip("needs nvcc")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted)
     done = subprocess.run([nvcc, *setup["gencode_flags"](nvcc), "-fatbin", "--dryrun", "x.cu"], capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("machine", "chips"), [("x86_64", [75, 80, 90, 120]), ("aarch64", [75, 80, 90, 110, 120])])
+def test_by_default_the_front_end_runs_twice_and_thor_is_for_arm(monkeypatch, request, machine, chips):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    flags = request.getfixturevalue("setup")["default_gencode_flags"]([75, 80, 86, 90, 110, 120])
+    assert {flag.split(",")[0] for flag in flags} == {"-gencode=arch=compute_75", "-gencode=arch=compute_80"}
+    assert [int(flag.split("sm_")[1]) for flag in flags if "sm_" in flag] == chips
 
 
 def test_an_unreadable_arch_list_is_named(build):

@@ -1,5 +1,5 @@
-// Attention's backward pass, which computes each tile's weights and mask again. The build compiles this once for each
-// instruction set, as FD_ISA. With P the softmax, and G as softmax_gradient.h has it:
+// Attention's backward pass, which computes each tile's weights and mask again.
+// With P the softmax, and G as softmax_gradient.h has it:
 //
 //   grad_value = scale * (keep * P)^T @ grad_out
 //   grad_mask  = scale * G
@@ -26,7 +26,7 @@ class Backward {
   auto value_writer() const { return writer(job_.grad_value, job_.value_width, A(kept_scale(job_))); }
 
  public:
-  Backward(const Schedule& schedule, int part, Carver& carver)
+  FD_NOINLINE Backward(const Schedule& schedule, int part, Carver& carver)
       : schedule_(schedule),
         job_(schedule.job),
         scores_(schedule, carver),

@@ -1,5 +1,4 @@
-// Attention's forward pass with an online softmax (Dao et al., 2022). The build compiles this once for each
-// instruction set, as FD_ISA.
+// Attention's forward pass with an online softmax (Dao et al., 2022).
 #include "../kernels.h"
 #include "attention/score_mask.h"
 #include "attention/scores.h"
@@ -32,7 +31,7 @@ FD_NOINLINE Vector<A> weigh(Matrix<A> scores, const ScoreMask& mask, int64_t fir
 template <class T, class Format, class A = typename Format::Word>
 class Forward {
  public:
-  Forward(const Schedule& schedule, Carver& carver)
+  FD_NOINLINE Forward(const Schedule& schedule, Carver& carver)
       : schedule_(schedule),
         job_(schedule.job),
         scores_(schedule, carver),

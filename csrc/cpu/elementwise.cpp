@@ -1,4 +1,4 @@
-// The elementwise pass on a CPU. The build compiles this once for each instruction set, as FD_ISA.
+// The elementwise pass on a CPU.
 #include <tuple>
 
 #include "../activation.h"
@@ -11,12 +11,9 @@ namespace {
 
 constexpr int kPrefetchBytes = 2048;
 
-template <class In, class Out>
 struct Operands {
-  const In* x;
-  const Out *residual, *grad;
-  Out* out;
-  In* grad_x;
+  const void *x, *residual, *grad;
+  void *out, *grad_x;
 };
 
 template <class T>
@@ -33,34 +30,37 @@ FD_INLINE void store_ahead(T* to, V value) {
 
 // `count` elements from `offset`, in whole vectors. flags and bias start at that offset.
 template <class In, class Out, Activation kActivation, bool kGrad>
-void apply(Operands<In, Out> at, uint64_t offset, uint64_t count, const int16_t* flags, const Accumulator<In>* bias,
+void apply(Operands at, uint64_t offset, uint64_t count, const int16_t* flags, const Accumulator<In>* bias,
            Accumulator<In> scale) {
   using T = Accumulator<In>;
+  const auto* const x = static_cast<const In*>(at.x);
+  const auto *const residual = static_cast<const Out*>(at.residual), *const grad_out = static_cast<const Out*>(at.grad);
+  auto* const out = static_cast<Out*>(at.out);
+  auto* const grad_x = static_cast<In*>(at.grad_x);
   for (uint64_t i = 0; i < count; i += kLanes<T>) {
-    Vector<T> value = load_ahead(at.x + offset + i), grad{};
+    Vector<T> value = load_ahead(x + offset + i), grad{};
     if (bias) value += load(bias + i);
-    if (kGrad) grad = load_ahead(at.grad + offset + i);
+    if (kGrad) grad = load_ahead(grad_out + offset + i);
     activate<kActivation, Math<T>>(value, grad);
-    if (kGrad) store_ahead(at.grad_x + offset + i, kept(grad * scale, flags + i));
-    if (kGrad && !at.out) continue;
+    if (kGrad) store_ahead(grad_x + offset + i, kept(grad * scale, flags + i));
+    if (kGrad && !out) continue;
     value = kept(value * scale, flags + i);
-    if (at.residual) value += load_ahead(at.residual + offset + i);
-    store_ahead(at.out + offset + i, value);
+    if (residual) value += load_ahead(residual + offset + i);
+    store_ahead(out + offset + i, value);
   }
 }
 
 // A whole vector's room for an operand's last few elements.
-template <class T>
 struct Padded {
-  T values[kLanes<float>] = {};
+  size_t element_size;
+  alignas(double) char values[kBytes] = {};
 
-  T* from(const T* operand, uint64_t offset, uint64_t count) {
+  const void* from(const void* operand, uint64_t offset, uint64_t count) {
     if (!operand) return nullptr;
-    std::memcpy(values, operand + offset, count * sizeof(T));
-    return values;
+    return std::memcpy(values, static_cast<const char*>(operand) + offset * element_size, count * element_size);
   }
-  void to(T* operand, uint64_t offset, uint64_t count) {
-    if (operand) std::memcpy(operand + offset, values, count * sizeof(T));
+  void to(void* operand, uint64_t offset, uint64_t count) {
+    if (operand) std::memcpy(static_cast<char*>(operand) + offset * element_size, values, count * element_size);
   }
 };
 
@@ -74,36 +74,29 @@ struct WideBias {
     if (!bias) return;
     values = new T[size + 2 * kLanes<T>]();
     for (uint64_t i = 0; i < size; i += kLanes<T>) {
-      store(values + i, i + kLanes<T> <= size ? load(bias + i) : load(Padded<In>().from(bias, i, size - i)));
+      store(values + i, load_some<T>(bias + i, 1, size - i));
     }
   }
   ~WideBias() { delete[] values; }
 };
 
-template <class In, class Out>
-void run(const Job& job, int threads) {
-  using T = Accumulator<In>;
+// `kernel` is an `apply`, and alone knows the operands' types, so that one copy of this serves all with accumulator T.
+template <class T, class Kernel>
+FD_NOINLINE void each_chunk(const Job& job, int threads, Kernel kernel, const T* wide_bias, size_t in_size, size_t out_size) {
   const Settings& settings = job.settings;
-  const Operands<In, Out> at{static_cast<const In*>(job.x), static_cast<const Out*>(job.residual),
-                             static_cast<const Out*>(job.grad), static_cast<Out*>(job.out), static_cast<In*>(job.grad_x)};
-  const WideBias<In> wide_bias(static_cast<const In*>(job.bias), settings.bias.runs[0].size.value);
-  auto kernel = apply<In, Out, Activation::none, false>;
-  with_activation(settings.activation,
-                  [&](auto tag) { kernel = job.grad ? apply<In, Out, tag.value, true> : apply<In, Out, tag.value, false>; });
-
+  const Operands at{job.x, job.residual, job.grad, job.out, job.grad_x};
   const auto work = [&](uint64_t first_chunk, uint64_t end_chunk) {
     Mask mask(settings, job.key.read());
     Gatherer<T> biases(settings.bias);
     for (uint64_t offset = first_chunk * kChunk; offset < end_chunk * kChunk; offset += kChunk) {
       const uint64_t count = smaller(kChunk, settings.size - offset), rest = count % kLanes<T>, whole = count - rest;
       const int16_t* flags = mask.flags(offset, count);
-      const T* bias = job.bias ? biases.at(offset, count, [&](uint64_t i, uint64_t&) { return wide_bias.values + i; }) : nullptr;
+      const T* bias = job.bias ? biases.at(offset, count, [&](uint64_t i, uint64_t&) { return wide_bias + i; }) : nullptr;
       kernel(at, offset, whole, flags, bias, T(settings.scale));
       if (rest == 0) continue;
 
       const uint64_t last = offset + whole;
-      Padded<In> x, grad_x;
-      Padded<Out> residual, grad, out;
+      Padded x{in_size}, grad_x{in_size}, residual{out_size}, grad{out_size}, out{out_size};
       kernel({x.from(at.x, last, rest), residual.from(at.residual, last, rest), grad.from(at.grad, last, rest),
               out.values, grad_x.values},
              0, rest, flags + whole, bias ? bias + whole : nullptr, T(settings.scale));
@@ -115,6 +108,15 @@ void run(const Job& job, int threads) {
   const uint64_t chunks = (settings.size + kChunk - 1) / kChunk;
   if (threads == 1 || settings.size <= kMostSerial) return work(0, chunks);
   parallel(threads, threads, [&](int part) { work(chunks * part / threads, chunks * (part + 1) / threads); });
+}
+
+template <class In, class Out>
+void run(const Job& job, int threads) {
+  const WideBias<In> bias(static_cast<const In*>(job.bias), job.settings.bias.runs[0].size.value);
+  auto kernel = apply<In, Out, Activation::none, false>;
+  with_activation(job.settings.activation,
+                  [&](auto tag) { kernel = job.grad ? apply<In, Out, tag.value, true> : apply<In, Out, tag.value, false>; });
+  each_chunk(job, threads, kernel, bias.values, sizeof(In), sizeof(Out));
 }
 
 }  // namespace

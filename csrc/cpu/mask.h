@@ -143,7 +143,7 @@ class Mask {
   // A shared mask comes back to the same positions for each row, so recent chunks are kept.
   static constexpr int kWindows = 16;
 
-  __attribute__((noinline)) const int16_t* window(uint64_t first) {
+  FD_NOINLINE const int16_t* window(uint64_t first) {
     const int slot = settings_.elementwise() ? 0 : first / kChunk % kWindows;
     int16_t* flags = windows_ + slot * kChunk;
     if (ends_[slot] != first + kChunk) draw_chunk(key_, settings_.threshold, first, flags);

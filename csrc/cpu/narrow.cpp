@@ -1,4 +1,4 @@
-// The products of narrow.h. The build compiles this once for each instruction set, as FD_ISA.
+// The products of narrow.h.
 #include "../kernels.h"
 #include "narrow/grid.h"
 #include "narrow/pairs.h"
@@ -19,6 +19,13 @@ struct Downwards {
   FD_INLINE A* at(int64_t k, int64_t panel) const { return words.at(k) + panel * kLanes<A>; }
 };
 
+// For TileMask::draw. A lambda would have a type, and so a copy of Philox, for each format.
+struct SameLength {
+  int64_t length;
+
+  FD_INLINE int64_t operator()(int64_t) const { return length; }
+};
+
 // One part's share of a job.
 template <class Format, class A = typename Format::Word>
 class Pass {
@@ -27,7 +34,7 @@ class Pass {
   using TilesOf = Tiles<Format, std::remove_pointer_t<Pointer>>;
 
  public:
-  Pass(const NarrowJob& job, const Grid& grid, int part, Carver& carver)
+  FD_NOINLINE Pass(const NarrowJob& job, const Grid& grid, int part, Carver& carver)
       : job_(job),
         grid_(grid),
         part_(part),
@@ -124,7 +131,7 @@ class Pass {
     const int64_t stride = job_.columns, columns = least(kTileColumns, columns_.size - column);
     const int64_t first = (rows_.first + row) * stride + columns_.first + column;
     const int64_t ahead = column + columns < columns_.size ? columns : kTileRows * stride - column;
-    if (job_.threshold) mask_.draw(first, stride, rows, [columns](int64_t) { return columns; });
+    if (job_.threshold) mask_.draw(first, stride, rows, SameLength{columns});
     const TileWork tile{rows, columns, stride, ahead, job_.threshold ? mask_.rows() : TileMask::Rows{}, job_.activation};
 
     if (summed_ranks_) sum_down(row, column, first, tile);

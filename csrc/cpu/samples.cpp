@@ -1,4 +1,4 @@
-// The passes of samples.h on a CPU. The build compiles this once for each instruction set, as FD_ISA.
+// The passes of samples.h on a CPU.
 #include "../samples.h"
 
 #include <tuple>
@@ -11,9 +11,6 @@
 namespace fastdrop {
 namespace {
 
-using Pass = SamplesJob::Pass;
-using Weights = SamplesJob::Weights;
-
 constexpr int kBlocks = 4;            // of Philox, for the number of kept samples, the rotation and 14 rounds
 constexpr int64_t kPlainLine = 4096;  // elements that a thread takes at once, where there is no gamma
 constexpr int kTermsInFloat = 32;     // a longer sum goes on in double
@@ -22,7 +19,7 @@ class Order {
  public:
   static size_t bytes(const SamplesJob& job) { return 2 * round_up(job.samples, kLanes<uint32_t>) * sizeof(uint32_t); }
 
-  Order(const SamplesJob& job, void* memory)
+  FD_NOINLINE Order(const SamplesJob& job, void* memory)
       : job_(job), places_(static_cast<uint32_t*>(memory)), samples_(places_ + round_up(job.samples, kLanes<uint32_t>)) {
     uint32_t words[kBlocks][4] = {{0}, {1}, {2}, {3}};
     philox<ScalarWords>(words, split_key(job.key.read()));
@@ -50,8 +47,8 @@ class Order {
 
   double weight(int64_t sample) const {
     if (row_of(sample) >= job_.rows) return 0;
-    if (job_.weights == Weights::ones) return 1;
-    return !is_kept(sample) ? 0 : job_.weights == Weights::scaled ? job_.scale : 1;
+    if (job_.weights == SamplesJob::Weights::ones) return 1;
+    return !is_kept(sample) ? 0 : job_.weights == SamplesJob::Weights::scaled ? job_.scale : 1;
   }
 
  private:
@@ -89,7 +86,7 @@ class ChannelSums {
 
   double total(int64_t channel) const { return totals_[channel]; }
 
-  void clear() {
+  FD_NOINLINE void clear() {
     for (int64_t i = 0; i < room_; ++i) totals_[i] = recent_[i] = 0;
   }
 
@@ -101,7 +98,7 @@ class ChannelSums {
     if (++terms_ == kTermsInFloat) flush();
   }
 
-  void flush() {
+  FD_NOINLINE void flush() {
     for (int64_t i = 0; i < room_; ++i) totals_[i] += recent_[i], recent_[i] = 0;
     terms_ = 0;
   }
@@ -118,7 +115,7 @@ void move(const SamplesJob& job, int threads) {
   using T = Accumulator<Row>;
   const auto [source, gamma_address, other, out, grad_gamma, drawn] = job.addresses;
   const T* const gamma = static_cast<const T*>(gamma_address);
-  const bool takes = job.pass == Pass::take;
+  const bool takes = job.pass == SamplesJob::Pass::take;
   const int64_t width = gamma ? job.channels : kPlainLine, lines = divide_up(job.size, width);
   const int64_t count = takes ? job.rows : job.samples, summed = grad_gamma ? width : 0;
   const int parts = count * job.size <= kMostSerial ? 1 : threads;
@@ -176,7 +173,7 @@ void write_table(const SamplesJob& job) {
 void FD_ISA::samples(const void* block, int threads) {
   using Types = std::tuple<Half, BFloat, float, double>;
   const SamplesJob job = read<SamplesJob>(block);
-  if (job.pass == Pass::table) return write_table(job);
+  if (job.pass == SamplesJob::Pass::table) return write_table(job);
   with_types(job, [&](auto in, auto out) {
     move<std::tuple_element_t<in.value, Types>, std::tuple_element_t<out.value, Types>>(job, threads);
   });

@@ -5,8 +5,10 @@
 #include <cstring>
 #include <utility>
 
-#ifdef __SSE2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #include "../job.h"

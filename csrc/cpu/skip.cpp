@@ -1,5 +1,4 @@
-// The convolution of skip.h, as products of a tile of windows with the kept rows of the weight. The build compiles
-// this once for each instruction set, as FD_ISA.
+// The convolution of skip.h, as products of a tile of windows with the kept rows of the weight.
 #include "../kernels.h"
 #include "skip/image.h"
 #include "skip/weights.h"
@@ -37,13 +36,13 @@ struct Buffers {
 
 // A part takes a stretch of the output pixels of all samples.
 template <class A>
-class Forward : Buffers<A> {
+class ConvForward : Buffers<A> {
   using B = Buffers<A>;
   using B::job, B::kept, B::image, B::windows, B::tile;
   using typename B::Format;
 
  public:
-  Forward(const SkipJob& job, Carver& carver, int64_t longest_stretch)
+  FD_NOINLINE ConvForward(const SkipJob& job, Carver& carver, int64_t longest_stretch)
       : B(job, carver, job.inputs_under(longest_stretch), job.most_kept),
         weight_(take_panels<Format>(carver, B::most_depth, job.outputs)) {}
 
@@ -88,13 +87,13 @@ class Forward : Buffers<A> {
 
 // A part takes a range of the input channels in one term's samples, so that no two write to the same element.
 template <class A>
-class Backward : Buffers<A> {
+class ConvBackward : Buffers<A> {
   using B = Buffers<A>;
   using B::job, B::kept, B::image, B::windows, B::tile, B::most_depth;
   using typename B::Format;
 
  public:
-  Backward(const SkipJob& job, Carver& carver, int64_t most_kept)
+  FD_NOINLINE ConvBackward(const SkipJob& job, Carver& carver, int64_t most_kept)
       : B(job, carver, job.input_pixels, most_kept),
         for_x_(job.addresses[SkipJob::grad_x]),
         for_weight_(job.addresses[SkipJob::grad_weight]),
@@ -184,7 +183,7 @@ void run(const SkipJob& job, int threads) {
     const auto work = [&](auto& pass, int part, const auto& weights) {
       pass.run(all.share(part, parts, 1), weights.transposed());
     };
-    return each_part<A, Forward>(job, threads, parts, 0, work, divide_up(all.size, parts));
+    return each_part<A, ConvForward>(job, threads, parts, 0, work, divide_up(all.size, parts));
   }
   const Range samples{0, job.batch}, channels{0, job.channels};
   const int64_t units = divide_up(job.channels, kLanes<A>);
@@ -195,7 +194,7 @@ void run(const SkipJob& job, int threads) {
     const Range own = channels.share(part % across, across, kLanes<A>);
     pass.run(samples.share(term, terms, 1), own, weights.transposed(), weights.term(term));
   };
-  each_part<A, Backward>(job, threads, terms * across, terms, work, least(job.most_kept, divide_up(units, across) * kLanes<A>));
+  each_part<A, ConvBackward>(job, threads, terms * across, terms, work, least(job.most_kept, divide_up(units, across) * kLanes<A>));
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // The host's side of elementwise.cu: its machine code, the choice of a kernel, and a run with no GPU.
+#define FD_COMPACT  // only tests run the kernels here
+
 #include "../kernels.h"
 #include "thread.cuh"
 

@@ -50,7 +50,7 @@ class MaskGradient {
   bool shared_by_rows() const { return grad_.data && grad_.column && !grad_.row; }
 
   template <class M>
-  void write_rows(const Block& span, Matrix<A> sum, int64_t first, int64_t rows) const {
+  FD_NOINLINE void write_rows(const Block& span, Matrix<A> sum, int64_t first, int64_t rows) const {
     const A scale = A(kept_scale(job_));
     for (int64_t i = first; i < first + rows; ++i) {
       unpack(span.matrix<M>(grad_, span.head + i / rows_).from(i % rows_), sum.from(i), 1, columns_, &scale);

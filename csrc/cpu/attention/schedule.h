@@ -53,7 +53,7 @@ inline bool has_rows(const AttentionJob& job) { return job.batch && job.heads &&
 class Schedule {
  public:
   // With `batch_innermost`, a key head's batch entries are neighbours, in place of a batch entry's key heads.
-  Schedule(const AttentionJob& job, int threads, bool batch_innermost = false)
+  FD_NOINLINE Schedule(const AttentionJob& job, int threads, bool batch_innermost = false)
       : job(job),
         group(job.heads / job.kv_heads),
         keys(seen(job.queries)),
@@ -70,7 +70,7 @@ class Schedule {
   const int parts;
 
   // Where a part's stretch begins, or for `parts` where the last one ends. A stretch may be empty.
-  int64_t begin(int part) const {
+  FD_NOINLINE int64_t begin(int part) const {
     const int64_t share = job.batch * job.heads * part;
     const double wanted = cost(job.queries) * (share % parts) / parts;
     int64_t low = 0, high = job.queries;

@@ -12,7 +12,7 @@ template <class A>
 class SharedSum {
  public:
   // A gradient that is not wanted has no rows.
-  SharedSum(const Schedule& schedule, int part, Carver& carver, int64_t span, int64_t rows, int64_t columns)
+  FD_NOINLINE SharedSum(const Schedule& schedule, int part, Carver& carver, int64_t span, int64_t rows, int64_t columns)
       : schedule_(schedule),
         part_(part),
         begin_(schedule.begin(part)),

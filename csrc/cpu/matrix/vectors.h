@@ -6,8 +6,6 @@
 namespace fastdrop {
 namespace {
 
-#define FD_NOINLINE __attribute__((noinline))
-
 template <class A>
 constexpr A kInfinity = A(__builtin_inf());
 
