@@ -1,1 +1,1 @@
-"""Scripts that time fastdrop and read its machine code."""
+"""Times fastdrop, counts what it launches and keeps, and publishes the results. See `python -m benchmarks --help`."""

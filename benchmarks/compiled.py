@@ -1,24 +1,21 @@
 """Forward plus backward of hand-written blocks under Inductor: with no dropout, stock, and under `enable` alone.
 
-python -m benchmarks.compiled [--device cuda] [--only REGEX] [--rounds N] [--csv FILE]
-
-On a CPU: float32, time and the bytes kept for backward. On a GPU: bfloat16, wall time and peak memory. Each figure is
-followed by its ratio to the blocks with no dropout. `--rounds 0` times nothing.
+On a CPU: float32, and the bytes kept for backward. On a GPU: bfloat16, wall time and peak memory. `time` and `memory`
+are ratios to the blocks with no dropout.
 """
 
-import gc
-import importlib.util
-import re
-from collections.abc import Callable
-from typing import NamedTuple
+import argparse
+from collections.abc import Iterable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdrop
-from benchmarks import measure
-from benchmarks.host import peak_bytes
+from benchmarks.measure import Variant, compare
+from benchmarks.measure import held_bytes as held_bytes
+from benchmarks.records import Cases, Row
 
 BASELINE = "no dropout"
 P, LAYERS = 0.1, 2
@@ -79,76 +76,23 @@ class UNet(nn.Module):
 
 # Each block, and the shape of one sample.
 BLOCKS = {"nanoGPT": (NanoGPT, (512, WIDTH)), "SwiGLU": (SwiGLU, (512, WIDTH)), "UNet": (UNet, (CHANNELS, 64, 64))}
-
-
-class Size(NamedTuple):
-    batch: int
-    dtype: torch.dtype
-    memory: str  # what is counted
-
-
-SIZES = {"cpu": Size(1, torch.float32, "kept"), "cuda": Size(32, torch.bfloat16, "peak")}
-
-
-class Variant(NamedTuple):
-    forward: Callable[[], Tensor]
-    inputs: list[Tensor]
-    grad: Tensor
-
-    def step(self) -> object:
-        return torch.autograd.grad(self.forward(), self.inputs, self.grad)
+SIZES = {"cpu": (1, torch.float32), "cuda": (32, torch.bfloat16)}  # the batch and the dtype
 
 
 def variant(name: str, label: str, device: str, layers: int = LAYERS) -> Variant:
-    (block, shape), size = BLOCKS[name], SIZES[device]
+    (block, shape), (batch, dtype) = BLOCKS[name], SIZES[device]
     with torch.device(device):
-        model = nn.Sequential(*[block(DROPOUTS[label]) for _ in range(layers)]).to(size.dtype)
-        x = torch.randn(size.batch, *shape, dtype=size.dtype, requires_grad=True)
+        model = nn.Sequential(*[block(DROPOUTS[label]) for _ in range(layers)]).to(dtype)
+        x = torch.randn(batch, *shape, dtype=dtype, requires_grad=True)
     compiled = torch.compile(lambda x: model(x), fullgraph=True, dynamic=False)
-    return Variant(lambda: compiled(x), [x, *model.parameters()], torch.randn_like(x))
+    return Variant(lambda: compiled(x), [x, *model.parameters()], grad=torch.randn_like(x))
 
 
-def held_bytes(variant: Variant, device: str) -> int:
-    variant.step()
-    if device == "cpu":
-        return measure.kept_bytes(variant.forward, variant.inputs)
-    gc.collect()  # garbage freed during the step would lower its peak
-    return peak_bytes(variant.step)
-
-
-def compare(name: str, device: str, rounds: int) -> list[dict[str, object]]:
-    """A row for each variant."""
-    torch.compiler.reset()  # the variants of all blocks would pass Dynamo's limit for one function
-    variants = {label: variant(name, label, device) for label in DROPOUTS}
-    held = {label: held_bytes(each, device) for label, each in variants.items()}
-    steps, rows = {label: each.step for label, each in variants.items()}, []
-    times = measure.interleaved(steps, device, rounds) if rounds else {}
-    for label, count in held.items():
-        row = {"block": name, "device": device, "variant": label, "ms": "", "time": ""}
-        if times:
-            row |= {"ms": round(times[label] / 1e3, 3), "time": round(times[label] / times[BASELINE], 3)}
-        row |= {"counted": SIZES[device].memory, "MiB": round(count / 2**20, 1)}
-        rows.append(row | {"memory": round(count / held[BASELINE], 3)})
-    return rows
-
-
-def _line(rows: list[dict[str, object]]) -> str:
-    timed = "{ms:>6.2f} ms {time:.2f}x " if rows[0]["ms"] != "" else ""
-    cells = [("{variant} " + timed + "{MiB:>5.0f} MiB {memory:.3f}x").format(**row) for row in rows]
-    return " | ".join([f"{rows[0]['block']:<8}", *cells])
-
-
-def main() -> None:
-    options = measure.option_parser(__doc__, "cpu", 15).parse_args()
-    if importlib.util.find_spec("nullgpu"):  # it has no plans for cuDNN's attention
-        torch.backends.cuda.enable_cudnn_sdp(False)
+def rows(name: str, device: str, rounds: int) -> Iterable[Row]:
     fastdrop.enable()
-    for name in BLOCKS:
-        if re.search(options.only, name):
-            rows = compare(name, options.device, options.rounds)
-            print(_line(rows), flush=True)
-            measure.append_csv(options.csv, rows)
+    torch.compiler.reset()  # the variants of all blocks would pass Dynamo's limit for one function
+    return compare({label: variant(name, label, device) for label in DROPOUTS}, BASELINE, device, rounds).values()
 
 
-if __name__ == "__main__":
-    main()
+def cases(options: argparse.Namespace) -> Cases:
+    return {name: partial(rows, name, options.device, options.rounds) for name in BLOCKS}

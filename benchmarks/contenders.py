@@ -1,8 +1,7 @@
 """Builds the contenders that a case is timed with: fastdrop through each interface, torch, and no dropout."""
 
-import copy
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 import fastdrop
 from benchmarks.cases import ACTIVATIONS, Case
+from benchmarks.measure import step_of, twin
 from benchmarks.models import MODELS
 from fastdrop import functional
 
@@ -75,16 +75,16 @@ def _functional(case: Case, before: list[nn.Module], after: list[nn.Module]) -> 
     if case.op == "feed_forward":
         return lambda x: functional.dropout_linear(before[0](x), **options)
     geometry = {"padding": case.taps // 2} if "conv" in case.op else {}
-    return functools.partial(getattr(functional, case.op), **options, **geometry)
+    return partial(getattr(functional, case.op), **options, **geometry)
 
 
 def _fused_layer(case: Case, stock: nn.Module) -> nn.Module:
     if "conv" in case.op:
-        twin = fastdrop.DropoutConv2d if case.op == "dropout_conv" else fastdrop.ConvDropout2d
-        layer = twin(case.shape[1], case.outputs, case.taps, padding=case.taps // 2)
+        fused = fastdrop.DropoutConv2d if case.op == "dropout_conv" else fastdrop.ConvDropout2d
+        layer = fused(case.shape[1], case.outputs, case.taps, padding=case.taps // 2)
     else:
-        twin = fastdrop.DropoutLinear if case.op == "dropout_linear" else fastdrop.LinearDropout
-        layer = twin(case.shape[-1], case.outputs)
+        fused = fastdrop.DropoutLinear if case.op == "dropout_linear" else fastdrop.LinearDropout
+        layer = fused(case.shape[-1], case.outputs)
     layer.weight, layer.bias = stock.weight, stock.bias
     layer.dropout = fastdrop.Dropout(case.p, shared_dims=case.shared_dims)
     return layer.train(case.training)
@@ -92,17 +92,15 @@ def _fused_layer(case: Case, stock: nn.Module) -> nn.Module:
 
 def _set_up_model(case: Case, device: str, dtype: torch.dtype) -> Setup:
     """The contenders share one set of parameters."""
-    build = functools.partial(
-        MODELS[case.op], attention_p=None if case.attention_dropout else 0.0, large=device == "cuda"
-    )
+    build = partial(MODELS[case.op], attention_p=None if case.attention_dropout else 0.0, large=device == "cuda")
     with torch.device(device):
         (stock, make_inputs, loss), plain = build(case.p), build(0.0).model
     plain.to(dtype).load_state_dict(stock.to(dtype).state_dict(keep_vars=True), assign=True)
-    converted = fastdrop.convert(copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()}))
+    converted = fastdrop.convert(twin(stock))
     models, inputs = {"module": converted, "eager": stock, "no_dropout": plain}, make_inputs(device, dtype)
     if device == "cpu" or case.op == "encoder_layer":  # the large ones compile for longer than the GPU check lasts
         models |= {"compiled": torch.compile(converted, dynamic=False), "compile": torch.compile(stock, dynamic=False)}
-    steps: dict[str, Step] = {name: functools.partial(loss, model, inputs) for name, model in models.items()}
+    steps: dict[str, Step] = {name: partial(loss, model, inputs) for name, model in models.items()}
     return Setup([], list(stock.parameters()), steps)
 
 
@@ -111,7 +109,7 @@ def _set_up_function(case: Case, x: Tensor) -> Setup:
     if case.op == "attention":
         inputs, parameters = [x, *(torch.randn_like(x).requires_grad_() for _ in range(2))], []
         p = case.p * case.training
-        ours = functools.partial(functional.scaled_dot_product_attention, dropout_p=p)
+        ours = partial(functional.scaled_dot_product_attention, dropout_p=p)
 
         def stock(query: Tensor, key: Tensor, value: Tensor, p: float = p) -> Tensor:
             return nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=p)
@@ -127,9 +125,9 @@ def _set_up_function(case: Case, x: Tensor) -> Setup:
             dropped = nn.functional.dropout(x, p, case.training)
             return base + nn.functional.linear(nn.functional.linear(dropped, down), up) * 2.0
 
-    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+    compiled = partial(torch.compile, fullgraph=True, dynamic=False)
     steps = {"functional": ours, "compiled": compiled(ours), "eager": stock, "compile": compiled(stock)}
-    return Setup(inputs, parameters, steps | {"no_dropout": functools.partial(stock, p=0.0)})
+    return Setup(inputs, parameters, steps | {"no_dropout": partial(stock, p=0.0)})
 
 
 def set_up(case: Case, device: str) -> Setup:
@@ -172,9 +170,4 @@ def set_up(case: Case, device: str) -> Setup:
 
 
 def training_step(step: Step, setup: Setup) -> Callable[[], object]:
-    """Forward and backward."""
-    grad, leaves = (
-        torch.randn_like(step(*setup.inputs)),
-        [t for t in setup.inputs + setup.parameters if t.requires_grad],
-    )
-    return lambda: torch.autograd.grad(step(*setup.inputs), leaves, grad)
+    return step_of(step, setup.inputs, setup.parameters)

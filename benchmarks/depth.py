@@ -1,19 +1,13 @@
 """Forward plus backward of vision models with stochastic depth: stock against converted.
 
-python -m benchmarks.depth [--device cuda] [--only REGEX] [--rounds N] [--csv FILE] [--compile] [--batch N] [--rate P]
-
 On a GPU: whole models at 224 pixels under bfloat16 autocast, wall time and peak memory. On a CPU: the same depths at 64
-pixels and a fraction of the width, in float32, time and the bytes kept for backward. `left` is the share of the stock
-model's FLOPs that the converted one computes. `--rounds 0` times nothing. On the null GPU the time is the host's.
+pixels and a quarter of the width, in float32, and the bytes kept for backward. `time`, `memory` and `flops` are ratios
+to stock. Four more models run when --only matches them, as `--only .` does.
 """
 
 import argparse
-import copy
 import importlib
-import importlib.util
-import re
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,18 +16,18 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastdrop
-from benchmarks.measure import append_csv, option_parser
-from benchmarks.whole import Variant, _bytes, _times
+from benchmarks import measure
+from benchmarks.measure import Variant
+from benchmarks.records import Cases, Row
 
 
 class Size(NamedTuple):
     batch: int
     pixels: int
     shrink: int  # divides each width and number of heads
-    memory: str  # what is counted
 
 
-SIZES = {"cpu": Size(32, 64, 4, "kept"), "cuda": Size(128, 224, 1, "peak")}
+SIZES = {"cpu": Size(32, 64, 4), "cuda": Size(128, 224, 1)}
 
 
 def _vit(name: str, width: int, size: Size, p: float) -> nn.Module:
@@ -90,7 +84,6 @@ BY_NAME: dict[str, tuple[Callable[[Size, float], nn.Module], float]] = {
 
 def variants(model: nn.Module, images: Tensor, compiles: bool) -> dict[str, Variant]:
     """They share their parameters and their inputs."""
-    parameters = list(model.parameters())
 
     def variant(twin: Callable[[Tensor], Any]) -> Variant:
         def loss() -> Tensor:
@@ -98,10 +91,9 @@ def variants(model: nn.Module, images: Tensor, compiles: bool) -> dict[str, Vari
                 out = twin(images)
             return getattr(out, "pooler_output", out).float().square().mean()
 
-        return Variant(fastdrop.disable, loss, parameters)
+        return Variant(loss, list(model.parameters()), fastdrop.disable)
 
-    converted = fastdrop.convert(copy.deepcopy(model, {id(parameter): parameter for parameter in parameters}))
-    twins: dict[str, Any] = {"stock": model, "converted": converted}
+    twins: dict[str, Any] = {"stock": model, "converted": fastdrop.convert(measure.twin(model))}
     if compiles:
         twins |= {f"{label} compiled": torch.compile(twin, fullgraph=True) for label, twin in twins.items()}
     return {label: variant(twin) for label, twin in twins.items()}
@@ -114,50 +106,32 @@ def _flops(variant: Variant) -> int:
     return counter.get_total_flops()
 
 
-def compare(name: str, options: argparse.Namespace) -> list[dict[str, object]]:
-    """A row for each variant. Its `time` is the median over rounds of its ratio to stock."""
-    (build, p), device = (MODELS | BY_NAME)[name], options.device
-    size, p = SIZES[device]._replace(batch=options.batch or SIZES[device].batch), options.rate or p
-    with torch.device(device):  # on a GPU, initialising takes no time
+def rows(build: Callable[[Size, float], nn.Module], size: Size, p: float, options: argparse.Namespace) -> Iterable[Row]:
+    with torch.device(options.device):  # on a GPU, initialising takes no time
         images = torch.randn(size.batch, 3, size.pixels, size.pixels)
         model = build(size, p)
-    contenders = variants(model.to(device).train(), images, options.compile)
-    held = {label: _bytes(variant, device) for label, variant in contenders.items()}
-    times = _times(contenders, device, options.rounds) if options.rounds else {}
-    left, rows = _flops(contenders["converted"]) / _flops(contenders["stock"]), []
-    for label, count in held.items():
-        row = {"model": name, "device": device, "batch": size.batch, "p": p, "variant": label}
-        row |= {"left": round(left, 3) if "converted" in label else 1.0, "ms": "", "time": ""}
-        if times:
-            ratios = [ours / stock for ours, stock in zip(times[label], times["stock"], strict=True)]
-            row |= {"ms": round(statistics.median(times[label]) * 1e3, 1), "time": round(statistics.median(ratios), 3)}
-        rows.append(
-            row | {"counted": size.memory, "MiB": round(count / 2**20), "memory": round(count / held["stock"], 3)}
-        )
-    return rows
+    contenders = variants(model.to(options.device).train(), images, options.compile)
+    found = measure.compare(contenders, "stock", options.device, options.rounds)
+    found["converted"]["flops"] = round(_flops(contenders["converted"]) / _flops(contenders["stock"]), 3)
+    if images.is_cuda and measure.is_null_gpu():
+        from benchmarks.traffic import bytes_moved  # it needs Triton
+
+        for label in ("stock", "converted"):
+            found[label]["moved_MiB"] = round(bytes_moved(contenders[label].step) / 2**20)
+    return found.values()
 
 
-def main() -> None:
-    parser = option_parser(__doc__, "cpu", 5)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compile", action="store_true", help="also run both under torch.compile, which takes minutes")
     parser.add_argument("--batch", type=int, help="in place of 32 on a CPU and 128 on a GPU")
     parser.add_argument("--rate", type=float, help="in place of each recipe's")
-    options = parser.parse_args()
-    if importlib.util.find_spec("nullgpu"):  # it has no plans for cuDNN's attention, nor NVRTC for timm's initialiser
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        torch.autograd.set_multithreading_enabled(False)
+
+
+def cases(options: argparse.Namespace) -> Cases:
+    if measure.is_null_gpu():  # it has no NVRTC for timm's initialiser
         Tensor.erfinv_ = lambda self: self  # type: ignore[method-assign]
-    for name in filter(re.compile(options.only).search, MODELS | BY_NAME if options.only else MODELS):
-        try:
-            rows = compare(name, options)
-        except ModuleNotFoundError as error:
-            print(f"{name} is skipped: it needs {error.name}")
-            continue
-        timed = "{ms:>6.1f} ms {time:.3f}x " * bool(options.rounds)
-        cells = [("{variant} " + timed + "{MiB:>5} MiB {memory:.3f}x").format(**row) for row in rows]
-        print(" | ".join(["{model:<14} {batch:>3} p={p:<4} left {left:.3f}".format(**rows[1]), *cells]), flush=True)
-        append_csv(options.csv, rows)
-
-
-if __name__ == "__main__":
-    main()
+    size = SIZES[options.device]._replace(batch=options.batch or SIZES[options.device].batch)
+    return {
+        f"{name}, p={options.rate or p}, batch {size.batch}": partial(rows, build, size, options.rate or p, options)
+        for name, (build, p) in (MODELS | BY_NAME if options.only.pattern else MODELS).items()
+    }

@@ -1,15 +1,14 @@
 """GPU time of attention's forward plus backward: fastdrop's with dropout, beside each of torch's kernels.
 
-python -m benchmarks.gpu_attention [--only REGEX] [--csv FILE]
-
-Each step is replayed from a CUDA graph, so the host's time is left out. "torch" is the kernel that torch picks.
+Each step is replayed from a CUDA graph, so the host's time is left out. "torch" is the kernel that torch picks, and
+`ratio` is fastdrop's time over the row's.
 """
 
-import importlib.util
-import re
+import argparse
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastdrop
 from benchmarks import measure
 from benchmarks.models import spread_lengths
+from benchmarks.records import Cases, Row
 
 P = 0.1
 PEERS = {  # the backend and the rate. cuDNN takes only sixteenths
@@ -53,9 +53,8 @@ class Case(NamedTuple):
         padded = spread_lengths(batch, tokens, "cuda")[:, None, None].expand(-1, 1, tokens, -1).contiguous()
         if self.mask.startswith("learned"):
             bias = torch.randn(batch, self.heads, tokens, tokens, device="cuda", dtype=self.dtype)
-            return (
-                bias.masked_fill(~padded, torch.finfo(self.dtype).min) if "padded" in self.mask else bias
-            ).requires_grad_()
+            lowest = torch.finfo(self.dtype).min
+            return (bias.masked_fill(~padded, lowest) if "padded" in self.mask else bias).requires_grad_()
         masks = {"padded": padded, "nothing hidden": torch.ones_like(padded), "causal and padded": padded.tril()}
         return masks.get(self.mask)
 
@@ -71,7 +70,7 @@ CASES = [
 ]
 
 
-def compare(case: Case, rounds: int) -> dict[str, object]:
+def rows(case: Case, rounds: int) -> list[Row]:
     inputs = [case.operand().requires_grad_() for _ in range(3)]
     mask, grad = case.attn_mask(), case.operand()
     trained = [tensor for tensor in (*inputs, mask) if tensor is not None and tensor.requires_grad]
@@ -82,7 +81,7 @@ def compare(case: Case, rounds: int) -> dict[str, object]:
 
         with context:
             step()
-            return step if importlib.util.find_spec("nullgpu") else measure.captured(step)  # that has no graphs
+            return step if measure.is_null_gpu() else measure.captured(step)  # that has no graphs
 
     steps = {"fastdrop": graphed(fastdrop.functional.scaled_dot_product_attention, P, fastdrop.use_backend("triton"))}
     for name, (backend, p) in PEERS.items():
@@ -90,27 +89,13 @@ def compare(case: Case, rounds: int) -> dict[str, object]:
             steps[name] = graphed(F.scaled_dot_product_attention, p, sdpa_kernel(backend) if backend else nullcontext())
         except RuntimeError:  # that backend does not take this case
             continue
-    times = measure.interleaved(steps, "cuda", rounds) if rounds else {}
-    figures = {f"{name}_us": round(times[name], 1) if name in times else "" for name in ("fastdrop", *PEERS)}
-    return {
-        "case": str(case),
-        **figures,
-        "hardware": measure.hardware("cuda"),
-        "versions": f"torch {torch.__version__}",
-    }
+    times = measure.interleaved(steps, "cuda", rounds)
+    return [
+        {"kernel": name, "us": round(us, 1), "ratio": round(times["fastdrop"] / us, 2)} for name, us in times.items()
+    ]
 
 
-def main() -> None:
-    options = measure.option_parser(__doc__, "cuda", 5).parse_args()
+def cases(options: argparse.Namespace) -> Cases:
     warnings.simplefilter("ignore")  # each backend says why it declines
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        for case in CASES:
-            if re.search(options.only, str(case)):
-                row: Any = compare(case, options.rounds)
-                ratios = [f"{name} {row['fastdrop_us'] / row[f'{name}_us']:.2f}" for name in PEERS if row[f"{name}_us"]]
-                print(f"{case!s:<40} {row['fastdrop_us']:>7} us, over", ", ".join(ratios), flush=True)
-                measure.append_csv(options.csv, [row])
-
-
-if __name__ == "__main__":
-    main()
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    return {str(case): partial(rows, case, options.rounds) for case in CASES}

@@ -61,12 +61,12 @@ tests() {
     "$python" -m pytest -q -m gpu --tb=short --show-capture=no --continue-on-collection-errors -p no:cacheprovider "$@"
 }
 
-# timing NAME SECONDS MODULE REHEARSED_CASE OPTIONS...
+# timing NAME SECONDS SUBCOMMAND REHEARSED_CASE OPTIONS...
 timing() {
-  local name=$1 seconds=$2 module=$3 small=(--only "$4" --rounds 1)
+  local name=$1 seconds=$2 command=$3 small=(--only "$4" --rounds 1)
   shift 4
   [ -n "$rehearse" ] || small=()
-  step "$name" "$seconds" "$python" -m "benchmarks.$module" --device cuda --csv "$results/$module.csv" "$@" "${small[@]}"
+  step "$name" "$seconds" "$python" -m benchmarks "$command" --device cuda --csv "$results/$command.csv" "$@" "${small[@]}"
 }
 
 # Each call may find a bare machine. On a used one, these two have nothing to do.
@@ -92,10 +92,10 @@ else
 fi
 # 2. Whole models.
 timing padded-models 120 whole '^padded BERT 128' --only 'padded.* 512'
-timing stochastic-depth 90 depth ConvNeXt
+timing stochastic-depth 90 depth ConvNeXt --rounds 5
 timing whole-models 300 whole '^BERT 128' --only '^(?!padded)'
-timing attention 240 gpu_attention '^causal 32x12x512x64'
-timing lora 150 lora 'branch bf16' ${rehearse:+--ranks 8}
+timing attention 240 gpu-attention '^causal 32x12x512x64'
+timing lora 150 lora 'branch, bf16' --rounds 21 ${rehearse:+--ranks 8}
 timing compiled 240 compiled SwiGLU
 timing host-layers 120 host 'norm first' --rounds 15 --only '^(?!.*compiled).*(layer|BERT|Llama)'
 # 3. The rest.
@@ -106,7 +106,7 @@ else
   tests other-tests 300 tests/ops/test_norm.py -k 'two_normalised and not triton'
 fi
 jobs=1 tests huge-tensors 90 -m 'gpu and huge' ${rehearse:+tests/ops/test_layouts.py -k 'not triton'}
-TORCHINDUCTOR_COMPILE_THREADS=1 timing kernels 240 run '^bert p=0.1$' --jobs "$jobs" --rounds 5
-FASTDROP_RUNTIME=0 timing host-in-python 90 host '^dropout$' --rounds 15 --only '^(?!.*(new lengths|compiled))'
+TORCHINDUCTOR_COMPILE_THREADS=1 timing kernels 240 ops '^bert p=0.1$' --jobs "$jobs" --rounds 5
+FASTDROP_RUNTIME=0 timing host-in-python 90 host '^dropout, no runtime' --rounds 15 --only '^(?!.*(new lengths|compiled))'
 timing host-compiled 120 host '^GELU, dropout$' --rounds 15 --only compiled
 finish "Every step has run."

@@ -1,19 +1,15 @@
 """Host time, launches and peak memory of forward plus backward over stock torch's, on the null GPU or a real one.
 
-../shared/nullgpu/run python -m benchmarks.host [--only REGEX] [--csv FILE]
-
-The null GPU runs no kernel, so its times are the host's alone. `--device cpu` gives wall time at 64 elements.
+`--device cpu` gives wall time on tiny tensors. With FASTDROP_RUNTIME=0, each case's name ends in ", no runtime".
 """
 
-import copy
-import functools
-import importlib.util
+import argparse
 import itertools
 import random
-import re
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,31 +17,22 @@ import torch
 from torch import Tensor, nn
 
 import fastdrop
-from benchmarks import models
-from benchmarks.measure import append_csv, option_parser
+from benchmarks import measure, models
+from benchmarks.measure import Call, peak_bytes, step_of
+from benchmarks.records import Cases, Row
 from fastdrop import functional
 from fastdrop.runtime import loader, plans
 
-Step = Callable[[], object]
 LENGTHS = range(100, 131)
 
 
 class Pair(NamedTuple):
-    ours: Step
-    stock: Step
-
-
-def _step(
-    forward: Callable[..., Tensor], inputs: list[Tensor], parameters: list[Tensor], autocast: bool = False
-) -> Step:
-    if autocast:
-        forward = torch.autocast("cuda", torch.bfloat16)(forward)
-    grad, leaves = torch.randn_like(forward(*inputs)), [t for t in inputs + parameters if t.requires_grad]
-    return lambda: torch.autograd.grad(forward(*inputs), leaves, grad)
+    ours: Call
+    stock: Call
 
 
 def _converted(stock: nn.Module) -> nn.Module:
-    return fastdrop.convert(copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()}))
+    return fastdrop.convert(measure.twin(stock))
 
 
 def _input(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -57,7 +44,7 @@ def modules(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled: b
     dtype = torch.float32 if amp else None
     stock, inputs = make().to(dtype), [_input(*shape, dtype=dtype) for shape in shapes]
     both = [torch.compile(model) if compiled else model for model in (_converted(stock), stock)]
-    return Pair(*(_step(model, inputs, list(stock.parameters()), amp) for model in both))
+    return Pair(*(step_of(model, inputs, list(stock.parameters()), amp) for model in both))
 
 
 def row(shape: tuple[int, ...], *makers: Callable[[], nn.Module], **options: bool) -> Callable[[], Pair]:
@@ -67,7 +54,7 @@ def row(shape: tuple[int, ...], *makers: Callable[[], nn.Module], **options: boo
 def alone(*shape: int, module: bool = True) -> Pair:
     ours, stock = (fastdrop.Dropout(0.1), nn.Dropout(0.1)) if module else (functional.dropout, nn.functional.dropout)
     inputs = [_input(*shape)]
-    return Pair(_step(ours, inputs, []), _step(stock, inputs, []))
+    return Pair(step_of(ours, inputs, []), step_of(stock, inputs, []))
 
 
 def add_norm(*shape: int) -> Pair:
@@ -80,7 +67,7 @@ def add_norm(*shape: int) -> Pair:
     def stock(x: Tensor, residual: Tensor) -> Tensor:
         return nn.functional.layer_norm(nn.functional.dropout(x, 0.1) + residual, size, *affine)
 
-    return Pair(_step(ours, inputs, affine), _step(stock, inputs, affine))
+    return Pair(step_of(ours, inputs, affine), step_of(stock, inputs, affine))
 
 
 def library(name: str, lengths: range = range(128, 129), batch: int = 32) -> Pair:
@@ -94,14 +81,14 @@ def library(name: str, lengths: range = range(128, 129), batch: int = 32) -> Pai
             plans.forget()
         return torch.autograd.grad(model(input_ids=next(batches)).last_hidden_state.mean(), leaves, allow_unused=True)
 
-    ours = functools.partial(step, _converted(stock), itertools.cycle(tokens), len(tokens) > 1)
-    return Pair(ours, functools.partial(step, stock, itertools.cycle(tokens), False))
+    ours = partial(step, _converted(stock), itertools.cycle(tokens), len(tokens) > 1)
+    return Pair(ours, partial(step, stock, itertools.cycle(tokens), False))
 
 
-def enabled(make: Callable[[], Step]) -> Pair:
+def enabled(make: Callable[[], Call]) -> Pair:
     """One stock step with and without `enable`. The two keep their compiled graphs while they take turns."""
 
-    def under(switch: Callable[[], None], is_on: bool) -> Step:
+    def under(switch: Callable[[], None], is_on: bool) -> Call:
         def turn() -> None:
             with mock.patch("torch.compiler.reset"):
                 switch()
@@ -113,21 +100,21 @@ def enabled(make: Callable[[], Step]) -> Pair:
     return Pair(under(fastdrop.enable, True), under(fastdrop.disable, False))
 
 
-def stock_step(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled: bool = False) -> Step:
+def stock_step(make: Callable[[], nn.Module], *shapes: tuple[int, ...], compiled: bool = False) -> Call:
     model, inputs = make(), [_input(*shape) for shape in shapes]
     if not model.training:
         return lambda: model(*inputs)
     # Dynamo shares a graph between all callers that name the same backend.
-    backend = functools.partial(torch._dynamo.lookup_backend("inductor")) if compiled else None
-    return _step(torch.compile(model, backend=backend) if backend else model, inputs, list(model.parameters()))
+    backend = partial(torch._dynamo.lookup_backend("inductor")) if compiled else None
+    return step_of(torch.compile(model, backend=backend) if backend else model, inputs, list(model.parameters()))
 
 
 def new_rates(make: Callable[[], nn.Module], *shape: int) -> Pair:
     """A schedule sets a new p at every step."""
 
-    def step(model: nn.Module) -> Step:
+    def step(model: nn.Module) -> Call:
         dropouts, rates = [m for m in model.modules() if isinstance(m, nn.Dropout)], random.Random(0)
-        plain = _step(model, [_input(*shape)], list(model.parameters()))
+        plain = step_of(model, [_input(*shape)], list(model.parameters()))
 
         def scheduled() -> object:
             for dropout in dropouts:
@@ -143,7 +130,7 @@ def input_gradient(make: Callable[[], nn.Module], *shape: int) -> Pair:
     """Backward alone, for the input's gradient alone."""
     stock, x = make(), _input(*shape)
     outs = _converted(stock)(x), stock(x)
-    return Pair(*(functools.partial(torch.autograd.grad, out, x, torch.ones_like(out), True) for out in outs))
+    return Pair(*(partial(torch.autograd.grad, out, x, torch.ones_like(out), True) for out in outs))
 
 
 def gradient_penalty(make: Callable[[], nn.Module], *shape: int) -> Pair:
@@ -153,23 +140,21 @@ def gradient_penalty(make: Callable[[], nn.Module], *shape: int) -> Pair:
         (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         return torch.autograd.grad(grad.square().sum(), list(stock.parameters()), allow_unused=True)
 
-    return Pair(functools.partial(step, _converted(stock)), functools.partial(step, stock))
+    return Pair(partial(step, _converted(stock)), partial(step, stock))
 
 
-def one_query(batch: int, heads: int, keys: int, width: int) -> Step:
+def one_query(batch: int, heads: int, keys: int, width: int) -> Call:
     inputs = [torch.randn(batch, heads, length, width, requires_grad=True) for length in (1, keys, keys)]
-    return _step(functools.partial(nn.functional.scaled_dot_product_attention, dropout_p=0.1), inputs, [])
+    return step_of(partial(nn.functional.scaled_dot_product_attention, dropout_p=0.1), inputs, [])
 
 
-def attention(is_padded: bool) -> Step:
+def attention(is_padded: bool) -> Call:
     inputs = [torch.randn(8, 128, 12, 64).transpose(1, 2).requires_grad_() for _ in range(3)]
     mask = torch.ones(8, 1, 128, 128, dtype=torch.bool) if is_padded else None
-    return _step(
-        functools.partial(nn.functional.scaled_dot_product_attention, attn_mask=mask, dropout_p=0.1), inputs, []
-    )
+    return step_of(partial(nn.functional.scaled_dot_product_attention, attn_mask=mask, dropout_p=0.1), inputs, [])
 
 
-def padded_bert() -> Step:
+def padded_bert() -> Call:
     """A mask of zeros, because transformers drops one that hides nothing."""
     model, tokens = models.MODELS["bert"](0.1, None, True).model, torch.randint(1000, (32, 128))
     mask, leaves = torch.zeros_like(tokens), list(model.parameters())
@@ -187,7 +172,7 @@ def gpt2_with_lora() -> Pair:
     def step(model: Any) -> object:
         return torch.autograd.grad(model(input_ids=tokens).last_hidden_state.mean(), leaves)
 
-    return Pair(*(functools.partial(step, torch.compile(model)) for model in (_converted(stock), stock)))
+    return Pair(*(partial(step, torch.compile(model)) for model in (_converted(stock), stock)))
 
 
 def mlp(width: int, activation: type[nn.Module]) -> Callable[[], nn.Module]:
@@ -197,29 +182,25 @@ def mlp(width: int, activation: type[nn.Module]) -> Callable[[], nn.Module]:
     return lambda: nn.Sequential(*hidden(), *hidden(), nn.Linear(width, 1))
 
 
-def _layer(kind: type, *sizes: Any, **options: Any) -> Callable[[], nn.Module]:
-    return functools.partial(kind, *sizes, **options)
-
-
-DROP, TOKENS, IMAGES = _layer(nn.Dropout, 0.1), (32, 128, 768), (32, 64, 28, 28)
-UP, DOWN, LORA = _layer(nn.Linear, 768, 3072), _layer(nn.Linear, 3072, 768), _layer(nn.Linear, 768, 16, bias=False)
-CONV = _layer(nn.Conv2d, 64, 64, 3, padding=1)
-ENCODER = _layer(nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True)
-DECODER = _layer(nn.TransformerDecoderLayer, 768, 12, 3072, batch_first=True)
-SMALL = _layer(nn.TransformerEncoderLayer, 64, 2, 128, batch_first=True)
-PRE_NORM = _layer(nn.TransformerEncoderLayer, 384, 6, 1000, activation="gelu", norm_first=True, batch_first=True)
+DROP, TOKENS, IMAGES = partial(nn.Dropout, 0.1), (32, 128, 768), (32, 64, 28, 28)
+UP, DOWN, LORA = partial(nn.Linear, 768, 3072), partial(nn.Linear, 3072, 768), partial(nn.Linear, 768, 16, bias=False)
+CONV = partial(nn.Conv2d, 64, 64, 3, padding=1)
+ENCODER = partial(nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True)
+DECODER = partial(nn.TransformerDecoderLayer, 768, 12, 3072, batch_first=True)
+SMALL = partial(nn.TransformerEncoderLayer, 64, 2, 128, batch_first=True)
+PRE_NORM = partial(nn.TransformerEncoderLayer, 384, 6, 1000, activation="gelu", norm_first=True, batch_first=True)
 
 CASES: dict[str, dict[str, Callable[[], Pair]]] = {
     "cuda": {
         "dropout": lambda: alone(*TOKENS),
         "dropout, functional": lambda: alone(333, 77, module=False),
-        "channel dropout": row(IMAGES, _layer(nn.Dropout2d, 0.1)),
+        "channel dropout": row(IMAGES, partial(nn.Dropout2d, 0.1)),
         "GELU, dropout": row(TOKENS, nn.GELU, DROP),
         "ReLU, dropout": row(TOKENS, nn.ReLU, DROP),
         "dropout, add, LayerNorm": lambda: add_norm(*TOKENS),
         "dropout, add, LayerNorm, 50x1000": lambda: add_norm(50, 1000),
         "dropout, rank-16 Linear": row(TOKENS, DROP, LORA),
-        "dropout, rank-16 Linear, 8192x4096": row((8192, 4096), DROP, _layer(nn.Linear, 4096, 16, bias=False)),
+        "dropout, rank-16 Linear, 8192x4096": row((8192, 4096), DROP, partial(nn.Linear, 4096, 16, bias=False)),
         "dropout, rank-16 Linear, autocast": row(TOKENS, DROP, LORA, amp=True),
         "dropout, wide Linear": row(TOKENS, DROP, UP),
         "feed-forward, GELU": row(TOKENS, UP, nn.GELU, DROP, DOWN, DROP),
@@ -248,13 +229,13 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
     "cpu": {
         "dropout": lambda: alone(64),
         "dropout, functional": lambda: alone(64, module=False),
-        "channel dropout": row((2, 2, 4, 4), _layer(nn.Dropout2d, 0.1)),
+        "channel dropout": row((2, 2, 4, 4), partial(nn.Dropout2d, 0.1)),
         "GELU, dropout": row((64,), nn.GELU, DROP),
         "ReLU, dropout": row((64,), nn.ReLU, DROP),
         "dropout, add, LayerNorm": lambda: add_norm(8, 8),
-        "dropout, Linear": row((8, 8), DROP, _layer(nn.Linear, 8, 8)),
-        "Linear, dropout": row((8, 8), _layer(nn.Linear, 8, 8), DROP),
-        "dropout, convolution": row((1, 4, 4, 4), DROP, _layer(nn.Conv2d, 4, 4, 3, padding=1)),
+        "dropout, Linear": row((8, 8), DROP, partial(nn.Linear, 8, 8)),
+        "Linear, dropout": row((8, 8), partial(nn.Linear, 8, 8), DROP),
+        "dropout, convolution": row((1, 4, 4, 4), DROP, partial(nn.Conv2d, 4, 4, 3, padding=1)),
         "dropout, compiled": row((64,), DROP, compiled=True),
         "MLP, compiled": lambda: modules(mlp(16, nn.GELU), (8, 16), compiled=True),
         "MLP, a new p at each step": lambda: new_rates(mlp(16, nn.ReLU), 8, 16),
@@ -269,59 +250,39 @@ CASES: dict[str, dict[str, Callable[[], Pair]]] = {
 }
 
 
-def _seconds(step: Step, repeats: int) -> float:
+def _seconds(step: Call, repeats: int) -> float:
+    """By the wall clock, with no wait for a GPU."""
     step()  # it may first have to call `enable` or `disable`
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    return (time.perf_counter() - start) / repeats
+    return timeit.timeit(step, "gc.enable()", number=repeats) / repeats
 
 
-def host_times(pair: Pair, rounds: int) -> tuple[float, float]:
-    """Stock's microseconds, and the median ratio over turns that the two take in shuffled order."""
+def rows(make: Callable[[], Pair], device: str, rounds: int) -> list[Row]:
+    fastdrop.disable()  # an earlier case may have left it on
+    with torch.device(device):
+        pair = make()
     for step in pair:
         _seconds(step, 35)  # every length has then been compiled for
-    repeats, shuffler, turns = max(3, round(0.004 / _seconds(pair.stock, 3))), random.Random(0), []
-    for _ in range(rounds):
-        times = {index: _seconds(pair[index], repeats) for index in shuffler.sample([0, 1], 2)}
-        turns.append((times[1] * 1e6, times[0] / times[1]))
-    return statistics.median(turn[0] for turn in turns), statistics.median(turn[1] for turn in turns)
-
-
-def peak_bytes(step: Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-
-def measure(name: str, device: str, rounds: int) -> dict[str, object]:
-    with torch.device(device):
-        pair = CASES[device][name]()
-    microseconds, ratio = host_times(pair, rounds)
-    found: dict[str, object] = {"case": name, "device": device, "runtime": "C++" if loader.runtime() else "Python"}
-    found |= {"stock_us": round(microseconds, 1), "time": round(ratio, 2), "launches": "", "peak": ""}
+    found: Row = {"runtime": "C++" if loader.runtime() else "Python"}
+    if rounds:
+        repeats = max(3, round(0.004 / _seconds(pair.stock, 3)))
+        timers = {name: partial(_seconds, step, repeats) for name, step in pair._asdict().items()}
+        ours, stock = measure.turns(timers, rounds).values()
+        found["stock_us"] = round(statistics.median(stock) * 1e6, 1)
+        found["time"] = round(measure.median_ratio(ours, stock), 2)
     if device == "cuda":
         peaks = [max(peak_bytes(step) for _ in LENGTHS) or 1 for step in pair]  # both then see the longest
         found["peak"] = round(peaks[0] / peaks[1], 2)
-        if importlib.util.find_spec("nullgpu"):
-            found["launches"] = "{}/{}".format(
-                *(len(importlib.import_module("nullgpu").launches(step)) for step in pair)
-            )
-    fastdrop.disable()
-    return found
+        if measure.is_null_gpu():
+            found["launches"] = "{}/{}".format(*map(measure.launches, pair))
+    return [found]
 
 
-def main() -> None:
-    options = option_parser(__doc__, "cuda", 41).parse_args()
+def cases(options: argparse.Namespace) -> Cases:
     torch.autograd.set_multithreading_enabled(False)  # waking autograd's thread costs both alike, and adds noise
-    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has no plans for cuDNN's attention
+    torch.backends.cuda.enable_cudnn_sdp(False)  # so that a real GPU runs the null GPU's kernels
     torch.set_default_dtype(torch.bfloat16 if options.device == "cuda" else torch.float32)
-    for name in filter(re.compile(options.only).search, CASES[options.device]):
-        found = measure(name, options.device, options.rounds)
-        print(*(f"{value:<{38 if field == 'case' else 9}}" for field, value in found.items()), flush=True)
-        append_csv(options.csv, [found])
-
-
-if __name__ == "__main__":
-    main()
+    suffix = "" if loader.runtime() else ", no runtime"
+    return {
+        name + suffix: partial(rows, make, options.device, options.rounds)
+        for name, make in CASES[options.device].items()
+    }

@@ -1,9 +1,9 @@
 """Compiles the GPU kernels with no GPU, through their real launchers, and reads their machine code."""
 
 import argparse
-import json
 import math
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
+from benchmarks.records import Cases, Row
 from fastdrop.backends import native
 from fastdrop.backends.reference import Softmax
 from fastdrop.backends.rule import WIDEST_HEAD
@@ -27,7 +28,6 @@ from fastdrop.runtime.extension import C
 from fastdrop.runtime.library import NARROW, Conv, Linear
 from fastdrop.runtime.operands import Branch, Elementwise
 
-Row = dict[str, Any]
 Calls = dict[str, Callable[[], object]]
 KEY = torch.zeros(1, dtype=torch.int64)
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
@@ -123,16 +123,14 @@ def family_calls(family: str, dtype: torch.dtype, others: list[int], activation:
     return {name: call for n in others for name, call in _layer_calls(kernels, dtype, n, activation).items()}
 
 
-def _row(
-    code: sass.Code, opcodes: list[str], elements_per_thread: float | None, shared_bytes: int, tmem_columns: int
-) -> Row:
+def _row(code: sass.Code, opcodes: list[str], per_thread: float | None, shared: int = 0, tmem: int = 0) -> Row:
     return {
         "registers": code.registers,
         "spilled_bytes": code.spilled_bytes,
         "loop_spills": sum(opcode.startswith(("LDL", "STL")) for opcode in opcodes),
-        "shared_bytes": shared_bytes,
-        "tmem_columns": tmem_columns,
-        "per_element": elements_per_thread and round(len(opcodes) / elements_per_thread, 1),
+        "shared_bytes": shared,
+        "tmem_columns": tmem,
+        "per_element": per_thread and round(len(opcodes) / per_thread, 1),
         "tensor_cores": any(re.match(r"(H|HG|UTCH)MMA", opcode) for opcode in code.opcodes),
         "wide_loads": any(re.match(r"LDG.*\.128", opcode) for opcode in code.opcodes),
     }
@@ -171,26 +169,19 @@ def _read(cubin: bytes, arch: int) -> sass.Code:
     return code
 
 
-def triton_rows(arch: int, tf32: bool, calls: Calls) -> Iterator[Row]:
+def triton_rows(arch: int, tf32: bool, label: str, call: Callable[[], object]) -> Iterator[Row]:
     """A row for each tile that a launcher may pick. Instructions are the main loop's, where that holds the mask."""
     looping = "masked_input", "both_gradients", "up_gradients", "norm_backward", "bias_backward"
-    for label, call in calls.items():
-        for compiled, named in compile_tiles(arch, tf32, call):
-            code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")
-            tile = [value for name, value in named.items() if name.startswith("BLOCK")]
-            tile += [SQUARE.value] * 2 * metadata.name.startswith("attention")
-            in_loop = metadata.name.startswith(looping) or dropped in ("source", "x", "grad")
-            # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
-            elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / metadata.num_warps
-            counted = (
-                code.softmax_loop if metadata.name.startswith("attention") else code.loop if in_loop else code.opcodes
-            )
-            yield {
-                "kernel": f"triton {label}",
-                "function": metadata.name.removesuffix("_kernel"),
-                "tile": "x".join(map(str, tile)),
-                **_row(code, counted, elements, metadata.shared, metadata.tmem_size),
-            }
+    for compiled, named in compile_tiles(arch, tf32, call):
+        code, metadata, dropped = _read(compiled.asm["cubin"], arch), compiled.metadata, named.get("DROPPED", "")
+        function, is_attention = metadata.name.removesuffix("_kernel"), metadata.name.startswith("attention")
+        tile = [value for name, value in named.items() if name.startswith("BLOCK")] + [SQUARE.value] * 2 * is_attention
+        in_loop = function.startswith(looping) or dropped in ("source", "x", "grad")
+        # A convolution's unmasked loop is too long a part of its code for a count to say anything of the mask.
+        elements = None if dropped == "result" or not tile else math.prod(tile[:2]) / 32 / metadata.num_warps
+        counted = code.softmax_loop if is_attention else code.loop if in_loop else code.opcodes
+        row = _row(code, counted, elements, metadata.shared, metadata.tmem_size)
+        yield {"kernel": f"triton {label}", "function": function, "tile": "x".join(map(str, tile)), **row}
 
 
 def cuda_rows(arch: int) -> Iterator[Row]:
@@ -198,12 +189,8 @@ def cuda_rows(arch: int) -> Iterator[Row]:
     for name, code in sass.read(Path(C.__file__), arch).items():
         if match := re.search(r"elementwiseILi1ELi1ELi(\d)", name):
             plain, label = match[1] == "0", ("plain", "general forward", "general backward")[int(match[1])]
-            yield {
-                "kernel": f"cuda {label}",
-                "function": "elementwise",
-                "tile": "",
-                **_row(code, code.opcodes, 32 if plain else None, 0, 0),
-            }
+            row = _row(code, code.opcodes, 32 if plain else None)
+            yield {"kernel": f"cuda {label}", "function": "elementwise", "tile": "", **row}
 
 
 def torch_attention_rows(arch: int) -> Iterator[Row]:
@@ -217,34 +204,35 @@ def torch_attention_rows(arch: int) -> Iterator[Row]:
     }
     kernels = sass.read(Path(torch.__file__).parent / "lib/libtorch_cuda.so", arch, list(names.values()))
     for label, name in names.items():
-        row = _row(kernels[name], kernels[name].softmax_loop, 32, 0, 0)
+        row = _row(kernels[name], kernels[name].softmax_loop, 32)
         yield {"kernel": f"torch's efficient attention, {label}", "function": "fmha", "tile": "64x64", **row}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", type=int, choices=list(SHARED_BYTES), default=90)
-    parser.add_argument("--families", nargs="*", choices=(*FAMILIES, "attention"), default=FAMILIES)
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32", "tf32"], default="bfloat16")
-    parser.add_argument("--others", type=int, nargs="*", default=[16, 64, 1024], help="the layers' third dimensions")
-    parser.add_argument("--activation")
-    parser.add_argument("--only", default="", metavar="REGEX", help="of the Triton calls, those whose names match")
-    parser.add_argument("--peer", action="store_true", help="also count torch's memory-efficient attention")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    tf32 = options.dtype == "tf32"
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--arch", type=int, choices=list(SHARED_BYTES), default=90, help="compute capability (%(default)s)")
+    add(
+        "--families", nargs="*", choices=(*FAMILIES, "attention"), default=FAMILIES, help="all but attention by default"
+    )
+    add("--dtype", choices=["bfloat16", "float16", "float32", "tf32"], default="bfloat16")
+    add("--others", type=int, nargs="*", default=[16, 64, 1024], help="layers' other sides, ranks or heads' widths")
+    add("--activation", help="such as relu")
+
+
+def cases(options: argparse.Namespace) -> Cases:
+    arch, tf32 = options.arch, options.dtype == "tf32"
     dtype = torch.float32 if tf32 else getattr(torch, options.dtype)
-    rows = list(cuda_rows(options.arch)) if native.has_cuda() else []
+    found = {f"sm_{arch} CUDA elementwise": partial(cuda_rows, arch)} if native.has_cuda() else {}
+    prefix = " ".join(filter(None, [f"sm_{arch}", options.dtype, options.activation]))
     for family in options.families:
-        calls = family_calls(family, dtype, options.others, options.activation)
-        rows += triton_rows(options.arch, tf32, {name: calls[name] for name in calls if re.search(options.only, name)})
-    rows += torch_attention_rows(options.arch) if options.peer else []
-    if options.json:
-        print(json.dumps(rows))
-        return
-    for cells in [list(rows[0]), *(list(row.values()) for row in rows)]:
-        print(f"{cells[0]:<52}" + "".join(f"{'' if cell is None else cell!s:>14}" for cell in cells[1:]))
+        for name, call in family_calls(family, dtype, options.others, options.activation).items():
+            found[f"{prefix} {name}"] = partial(triton_rows, arch, tf32, name, call)
+    if "attention" in options.families:
+        found[f"sm_{arch} torch's attention"] = partial(torch_attention_rows, arch)
+    return found
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # as tests/gpu_kernels/test_machine_code.py runs it
+    from benchmarks.__main__ import main
+
+    sys.exit(main(["kernels", *sys.argv[1:]]))

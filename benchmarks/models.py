@@ -106,12 +106,8 @@ def _both_sides(**sizes: int) -> dict[str, int]:
     return {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
 
 
-def _whole_bert(tokens: int, batch: int, layers: int) -> Workload:
-    return _text("Bert", tokens, batch, num_hidden_layers=layers)
-
-
-def _gpt2(tokens: int, batch: int, layers: int) -> Workload:
-    return _text("GPT2", tokens, batch, n_layer=layers)
+def _default(name: str, depth: str = "num_hidden_layers") -> Callable[[int, int, int], Workload]:
+    return lambda tokens, batch, layers: _text(name, tokens, batch, **{depth: layers})
 
 
 def _t5(tokens: int, batch: int, layers: int) -> Workload:
@@ -120,17 +116,14 @@ def _t5(tokens: int, batch: int, layers: int) -> Workload:
 
 
 def _bart(tokens: int, batch: int, layers: int) -> Workload:
-    return _text(
-        "Bart", tokens, batch, d_model=768, **_both_sides(layers=layers // 2, attention_heads=12, ffn_dim=3072)
-    )
+    sizes = _both_sides(layers=layers // 2, attention_heads=12, ffn_dim=3072)
+    return _text("Bart", tokens, batch, d_model=768, **sizes)
 
 
 def _whisper(tokens: int, batch: int, layers: int) -> Workload:
     """Its default has no dropout. The decoder has 448 positions."""
-    inputs = (
-        _floats("input_features", batch, 80, 2 * tokens),
-        _tokens(batch, min(tokens, 448), name="decoder_input_ids"),
-    )
+    audio = _floats("input_features", batch, 80, 2 * tokens)
+    inputs = audio, _tokens(batch, min(tokens, 448), name="decoder_input_ids")
     sizes = {**_both_sides(layers=layers // 2), "max_source_positions": tokens}
     rates = {"dropout": 0.1, "attention_dropout": 0.1}
     return _hugging_face("Whisper", *inputs, decoder_start_token_id=1, **_SPECIAL_TOKENS, **sizes, **rates)
@@ -197,14 +190,6 @@ def _marian(tokens: int, batch: int, layers: int) -> Workload:
     return _hugging_face("Marian", *inputs, d_model=512, decoder_start_token_id=0, **_SPECIAL_TOKENS, **sizes)
 
 
-def _electra(tokens: int, batch: int, layers: int) -> Workload:
-    return _text("Electra", tokens, batch, num_hidden_layers=layers)
-
-
-def _gpt_bigcode(tokens: int, batch: int, layers: int) -> Workload:
-    return _text("GPTBigCode", tokens, batch, n_layer=layers)
-
-
 def _padded(build: Callable[[int, int, int], Workload]) -> Callable[[int, int, int], Workload]:
     """On a batch whose lengths run from a quarter of the longest to all of it."""
 
@@ -237,8 +222,8 @@ class Family(NamedTuple):
 
 # Nothing was tuned on Marian, ELECTRA and GPTBigCode.
 FAMILIES = {
-    "BERT": Family(_whole_bert, 512),
-    "GPT-2": Family(_gpt2),
+    "BERT": Family(_default("Bert"), 512),
+    "GPT-2": Family(_default("GPT2", "n_layer")),
     "T5": Family(_t5),
     "BART": Family(_bart),
     "Whisper": Family(_whisper),
@@ -246,10 +231,10 @@ FAMILIES = {
     "nn.Transformer": Family(_transformer),
     "small GPT": Family(_small_gpt),
     "Marian": Family(_marian),
-    "ELECTRA": Family(_electra, 512),
-    "GPTBigCode": Family(_gpt_bigcode),
-    "padded BERT": Family(_padded(_whole_bert), 512),
-    "padded GPT-2": Family(_padded(_gpt2)),
+    "ELECTRA": Family(_default("Electra"), 512),
+    "GPTBigCode": Family(_default("GPTBigCode", "n_layer")),
+    "padded BERT": Family(_padded(_default("Bert")), 512),
+    "padded GPT-2": Family(_padded(_default("GPT2", "n_layer"))),
     "padded T5": Family(_padded(_t5)),
     "padded MPNet": Family(_padded(_mpnet), 512),
     "padded DeBERTa": Family(_padded(_deberta), 512),

@@ -1,19 +1,25 @@
 """Times randomly drawn cases through every interface, and ranks them by how far they fall behind torch.
 
+The ranking goes to stderr, and the rows sum up its speed-ups.
 OMP_NUM_THREADS sets the threads, and ATEN_CPU_CAPABILITY=avx2 the instruction set of both torch and fastdrop.
 """
 
 import argparse
 import math
 import random
+import statistics
+import sys
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from benchmarks import measure
 from benchmarks.cases import ACTIVATIONS, OPS, Case
 from benchmarks.contenders import set_up, training_step
+from benchmarks.records import Cases, Row
 
-PEERS = ("eager", "compile")
+OURS, PEERS = ("functional", "module", "layer", "compiled"), ("eager", "compile")
 
 
 def draw(rng: random.Random, most: int) -> Case:
@@ -46,30 +52,38 @@ def draw(rng: random.Random, most: int) -> Case:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
+def _speedups(case: Case, options: argparse.Namespace) -> dict[str, float]:
+    """Compiled code is held to torch.compile, and the rest to the faster peer."""
+    torch.compiler.reset()
+    setup = set_up(case, options.device)
+    names = [name for name in setup.steps if name in (*OURS, *PEERS) and (options.compile or "compile" not in name)]
+    calls = {name: training_step(setup.steps[name], setup) for name in names}
+    times = measure.interleaved(calls, options.device, options.rounds)
+    best = min(times[name] for name in PEERS if name in times)
+    return {name: (times["compile"] if name == "compiled" else best) / times[name] for name in OURS if name in times}
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    rng, groups = random.Random(options.seed), {"training": [], "training, compiled": [], "eval": []}
+    found = [(case, _speedups(case, options)) for case in (draw(rng, options.most) for _ in range(options.cases))]
+    for case, gains in sorted(found, key=lambda pair: min(pair[1].values())):
+        print(f"{case}:", *(f"{name} {gain:.2f}x" for name, gain in gains.items()), file=sys.stderr)
+        if (compiled := gains.pop("compiled", None)) and case.training:
+            groups["training, compiled"].append(round(compiled, 2))
+        groups["training" if case.training else "eval"].append(round(min(gains.values()), 2))
+    for group, gains in groups.items():
+        if gains := sorted(gains):
+            ends = {"worst": gains[0], "second_worst": gains[:2][-1], "best": gains[-1]}
+            yield {"group": group, "cases": len(gains), "median": round(statistics.median(gains), 2), **ends}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cases", type=int, default=100, help="to draw (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of the draw")
     parser.add_argument("--most", type=int, default=2**23, help="elements in the largest input")
     parser.add_argument("--compile", action="store_true", help="also time compiled fastdrop and torch.compile")
-    options = parser.parse_args()
-    device, rng, lines = "cuda" if torch.cuda.is_available() else "cpu", random.Random(options.seed), []
-    for _ in range(options.cases):
-        torch.compiler.reset()
-        case = draw(rng, options.most)
-        setup = set_up(case, device)
-        steps = {name: step for name, step in setup.steps.items() if options.compile or "compile" not in name}
-        times = measure.interleaved({name: training_step(step, setup) for name, step in steps.items()}, device, 5)
-        # Compiled code is held to torch.compile, and the rest to the best peer.
-        best = min(times[name] for name in PEERS if name in times)
-        ours = [name for name in ("functional", "module", "layer", "compiled") if name in times]
-        gains = {name: (times["compile"] if name == "compiled" else best) / times[name] for name in ours}
-        figures = " ".join(f"{name} {gain:.2f}x" for name, gain in gains.items())
-        cost = times["functional"] / times["no_dropout"]
-        line = f"{case}: {figures}; {cost:.2f} of no dropout, {times['functional']:.0f} µs"
-        lines.append((min(gains.values()), line))
-    print("\n".join(line for _, line in sorted(lines)))
 
 
-if __name__ == "__main__":
-    main()
+def cases(options: argparse.Namespace) -> Cases:
+    name = f"--cases {options.cases} --seed {options.seed} --most {options.most}" + " --compile" * options.compile
+    return {name: partial(rows, options)}

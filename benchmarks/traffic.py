@@ -1,14 +1,12 @@
 """Bytes that forward plus backward read and write on a GPU, with launches and peak memory. These are counts.
 
-../shared/nullgpu/run python -m benchmarks.traffic [--compile]
-
 Each kernel counts each operand and result once, as if no cache held anything between kernels.
 """
 
 import argparse
 import importlib
-import importlib.util
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -19,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.cases import Case
 from benchmarks.contenders import set_up, training_step
-from benchmarks.host import peak_bytes
+from benchmarks.measure import launches, peak_bytes
+from benchmarks.records import Cases, Row
 from fastdrop.backends import native
 from fastdrop.kernels import launch
 from fastdrop.runtime import plans
@@ -111,29 +110,18 @@ def compiled_bytes_moved(step: Callable[[], object]) -> int:
     return counter.total
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--compile", action="store_true", help="also count torch.compile's, for the convolutions")
-    options = parser.parse_args()
+def rows(case: Case) -> list[Row]:
+    setup = set_up(case, "cuda")
+    ours, stock, plain = (training_step(setup.steps[name], setup) for name in ("module", "eager", "no_dropout"))
+    moved, peers = bytes_moved(ours), {"no_dropout": bytes_moved(plain), "eager": bytes_moved(stock)}
+    if "conv" in case.op:
+        peers["compiled"] = compiled_bytes_moved(training_step(setup.steps["compile"], setup))
+    found = {"MiB": round(moved / 2**20)} | {f"over_{name}": round(moved / count, 3) for name, count in peers.items()}
+    ours()
+    found["peak_over_eager"] = round(peak_bytes(ours) / peak_bytes(stock), 3)
+    return [found | {"launches": f"{launches(ours)}/{launches(stock)}"}]
+
+
+def cases(options: argparse.Namespace) -> Cases:
     torch.autograd.set_multithreading_enabled(False)
-    for case in CASES:
-        setup = set_up(case, "cuda")
-        ours, stock, plain = (training_step(setup.steps[name], setup) for name in ("module", "eager", "no_dropout"))
-        moved = bytes_moved(ours)
-        found = [f"{moved / 2**20:.0f} MiB", f"{moved / bytes_moved(plain):.3f} of no dropout"]
-        found.append(f"{moved / bytes_moved(stock):.3f} of eager")
-        if options.compile and "conv" in case.op:
-            found.append(
-                f"{moved / compiled_bytes_moved(training_step(setup.steps['compile'], setup)):.3f} of compiled"
-            )
-        ours()
-        found.append(f"peak {peak_bytes(ours) / peak_bytes(stock):.2f} of eager")
-        if importlib.util.find_spec("nullgpu"):
-            found.append(
-                "launches {}/{}".format(*map(len, map(importlib.import_module("nullgpu").launches, (ours, stock))))
-            )
-        print(f"{case}: {', '.join(found)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return {str(case): partial(rows, case) for case in CASES}

@@ -1,4 +1,4 @@
-"""benchmarks/gpu_check.sh, rehearsed on the null GPU, and the table of the results that it once gave."""
+"""benchmarks/gpu_check.sh, rehearsed on the null GPU."""
 
 import csv
 import os
@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 import stand_ins
-
-from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = ROOT / "benchmarks/gpu_check.sh"
@@ -60,20 +58,6 @@ def test_rehearsal(tmp_path, steps):
     assert len(re.findall(r"^\d+ (?:passed|failed)", log, re.MULTILINE)) == len(of_tests)
     assert set(re.findall(r"^E +(\w+Error)", log, re.MULTILINE)) <= {"AssertionError"}, log
     tables = {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in tmp_path.glob("*.csv")}
-    modules = dict(re.findall(r"timing ([a-z-]+) \d+ (\w+)", SCRIPT.read_text()))
-    assert tables.keys() == {modules[name] for name in steps if name in modules} and all(tables.values())
+    subcommands = dict(re.findall(r"timing ([a-z-]+) \d+ ([a-z-]+)", SCRIPT.read_text()))
+    assert tables.keys() == {subcommands[name] for name in steps if name in subcommands} and all(tables.values())
     assert {row["runtime"] for row in tables["host"]} == {"C++", "Python"}
-
-
-def test_a_row_is_the_same_from_times_and_from_printed_ratios():
-    def rows(*fields):
-        names = "module", "eager", "no_dropout"
-        return [{"case": "c", "contender": n, "gpu_us": ""} | row for n, row in zip(names, fields, strict=True)]
-
-    timed = rows(*({"wall_us": us, "kept_bytes": mib << 20} for us, mib in [(40, 1), (100, 3), (32, 2)]))
-    printed = rows(
-        {"wall_us": "40", "kept_mib": "1"},
-        {"wall_ratio": "2.50", "kept_mib": "3"},
-        {"wall_ratio": "1.25", "kept_mib": "2"},
-    )
-    assert report.line(timed) == report.line(printed) == "| c | 40 | 2.50 |  | 1.25 |  |  | 1, 3, 2 |"
