@@ -80,10 +80,10 @@ _KERNELS = {
     "Mask on a GEMM's input, the whole main loop": "triton linear.*: masked_input",
     "Both gradients of a narrow Linear, the whole main loop": "triton linear.*: both_gradients",
     "Mask on a GEMM's output, the whole kernel": "triton linear.*: masked_output",
-    "LoRA at rank 16, both gradients of `down`, main loop": ".*down's backward bfloat16 r=16: both_gradients",
-    "The same with fp32 adapters": ".*down's backward float32 r=16: both_gradients",
-    "LoRA at rank 16, both gradients of `up`, main loop": ".*up's backward bfloat16 r=16: up_gradients",
-    "That with fp32 adapters": ".*up's backward float32 r=16: up_gradients",
+    "LoRA at rank 16, main loop: both gradients of `up`": ".*bfloat16 r=16: up_gradients",
+    "LoRA at rank 16, main loop: both gradients of `down`": ".*bfloat16 r=16: both_gradients",
+    "With fp32 adapters: both gradients of `up`": ".*float32 r=16: up_gradients",
+    "With fp32 adapters: both gradients of `down`": ".*float32 r=16: both_gradients",
 }
 _LAUNCHES = {"Launches: ours, stock": lambda rows: rows[0].get("launches", "").replace("/", ", ")}
 _LENGTHS = {"Tokens": lambda rows: ", ".join(case.split()[-1] for case in grouped(rows))}
