@@ -71,7 +71,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
                 module.add_options(own)
     summary = "rewrite the docs' tables and charts from benchmarks/results"
     subcommands.add_parser("tables", help=summary, description=summary)
-    return parser.parse_args(arguments)
+    try:
+        return parser.parse_args(arguments)
+    except re.error as error:
+        parser.error(f"--only is no regular expression: {error}")
 
 
 def run(cases: Cases, stamp: Row, path: Path | None, as_json: bool) -> int:

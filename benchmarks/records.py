@@ -28,10 +28,11 @@ def save(path: Path, rows: list[Row]) -> None:
     cases = grouped(read(path) if path.exists() else []) | grouped(rows)
     merged = [row for case in cases.values() for row in case]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with (draft := path.with_suffix(".part")).open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list({field: None for row in merged for field in row}), lineterminator="\n")
         writer.writeheader()
         writer.writerows(merged)
+    draft.replace(path)  # so that a run that is killed leaves a whole file
 
 
 class Printer:
