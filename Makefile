@@ -23,17 +23,17 @@ demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.mnist $(ARGS)
 
 bench: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks.run $(ARGS)
+	$(BIN)/python -m benchmarks ops $(ARGS)
 
 # On the null GPU, with the C++ runtime and without it; then on the CPU. NULLGPU= uses a real GPU instead.
 NULLGPU ?= tools/nullgpu/run
 bench-host: $(VENV)/has-bench
-	$(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)
-	FASTDROP_RUNTIME=0 $(NULLGPU) $(BIN)/python -m benchmarks.host $(ARGS)
-	$(BIN)/python -m benchmarks.host --device cpu $(ARGS)
+	$(NULLGPU) $(BIN)/python -m benchmarks host $(ARGS)
+	FASTDROP_RUNTIME=0 $(NULLGPU) $(BIN)/python -m benchmarks host $(ARGS)
+	$(BIN)/python -m benchmarks host --device cpu $(ARGS)
 
 kernel-report: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks.kernel_report $(ARGS)
+	$(BIN)/python -m benchmarks kernels $(ARGS)
 
 $(VENV)/has-%: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]' $(PINS)

@@ -3,7 +3,6 @@
 import argparse
 import math
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -230,9 +229,3 @@ def cases(options: argparse.Namespace) -> Cases:
     if "attention" in options.families:
         found[f"sm_{arch} torch's attention"] = partial(torch_attention_rows, arch)
     return found
-
-
-if __name__ == "__main__":  # as tests/gpu_kernels/test_machine_code.py runs it
-    from benchmarks.__main__ import main
-
-    sys.exit(main(["kernels", *sys.argv[1:]]))

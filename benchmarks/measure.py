@@ -4,13 +4,12 @@ import copy
 import gc
 import importlib.metadata
 import importlib.util
-import platform
 import random
 import re
 import statistics
 import time
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.records import ROOT, Row
+from fastdrop.comparison._measuring import hardware, kept_bytes
 
 Call = Callable[[], object]
 
@@ -43,13 +43,11 @@ def machine(device: str | None) -> tuple[str, Row]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     versions = f"fastdrop {project['version']}, torch {torch.__version__.partition('+')[0]}"
     if device == "cpu":
-        name, threads = torch.cpu.get_capabilities().get("cpu_name") or platform.machine(), torch.get_num_threads()
-        hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
-        return "cpu", {"hardware": hardware, "versions": versions}
+        return "cpu", {"hardware": hardware(torch.device("cpu")), "versions": versions}
     triton = importlib.metadata.version("triton")
-    hardware = "No GPU" if device is None else "Null GPU" if is_null_gpu() else torch.cuda.get_device_name()
-    stem = re.sub(r"\W+", "-", hardware.lower().removeprefix("nvidia ")) if device else f"triton-{triton}"
-    return stem, {"hardware": hardware, "versions": f"{versions}, Triton {triton}"}
+    name = "No GPU" if device is None else "Null GPU" if is_null_gpu() else torch.cuda.get_device_name()
+    stem = re.sub(r"\W+", "-", name.lower().removeprefix("nvidia ")) if device else f"triton-{triton}"
+    return stem, {"hardware": name, "versions": f"{versions}, Triton {triton}"}
 
 
 def twin(model: nn.Module) -> nn.Module:
@@ -63,24 +61,6 @@ def step_of(forward: Callable[..., Tensor], inputs: list[Tensor], parameters: li
         forward = torch.autocast(inputs[0].device.type, torch.bfloat16)(forward)
     grad, leaves = torch.randn_like(forward(*inputs)), [t for t in inputs + parameters if t.requires_grad]
     return lambda: torch.autograd.grad(forward(*inputs), leaves, grad)
-
-
-def _storage_address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def kept_bytes(forward: Call, parameters: Iterable[Tensor]) -> int:
-    """The bytes of all storages, other than parameters, that autograd holds on to after `forward`."""
-    saved = {}
-
-    def pack(tensor: Tensor) -> Tensor:
-        saved[_storage_address(tensor)] = kept = tensor.detach()  # held, so that no other tensor gets its address
-        return kept
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        forward()
-    own = set(map(_storage_address, parameters))
-    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in own)
 
 
 def peak_bytes(step: Call) -> int:

@@ -239,13 +239,3 @@ FAMILIES = {
     "padded MPNet": Family(_padded(_mpnet), 512),
     "padded DeBERTa": Family(_padded(_deberta), 512),
 }
-
-
-def remove_dropout(model: nn.Module) -> nn.Module:
-    """Sets every rate to 0: those of dropout modules, and those that layers hold as numbers."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            is_rate = "dropout" in name or (name == "p" and "Dropout" in type(module).__name__)
-            if is_rate and isinstance(value, float):
-                setattr(module, name, 0.0)
-    return model

@@ -16,6 +16,7 @@ import fastdrop
 from benchmarks import measure, models
 from benchmarks.measure import Variant
 from benchmarks.records import Cases, Row
+from fastdrop.comparison._variants import remove_dropout
 
 LENGTHS = (128, 512, 1024)
 BASELINE = "no dropout"
@@ -35,12 +36,12 @@ def rows(name: str, tokens: int, device: str, rounds: int) -> list[Row]:
 
     def variant(switch: Callable[[], None], change: Callable[[nn.Module], nn.Module] = lambda model: model) -> Variant:
         forward: Callable[[], Tensor] = partial(loss, change(measure.twin(model)), inputs)
-        if name.startswith("padded") and change is not models.remove_dropout:
+        if name.startswith("padded") and change is not remove_dropout:
             # Torch 2.11 gives cuDNN's attention any rate, and later versions only sixteenths. This makes them alike.
             forward = sdpa_kernel(BESIDES_CUDNN)(forward)
         return Variant(forward, [p for p in parameters if p.requires_grad], switch)
 
-    plain = variant(fastdrop.disable, models.remove_dropout)
+    plain = variant(fastdrop.disable, remove_dropout)
     if device == "cpu":
         fastdrop.disable()
         with torch.no_grad():

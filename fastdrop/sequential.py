@@ -224,8 +224,9 @@ def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bo
             # The layer before matters only if none follows, or if its result is written in place.
             if before is not None and not (kinds[before] or (after and kinds[after] and kinds[before + 1] > 0)):
                 kinds[before] = kind_of(steps[before], by_class[before])
-            if activation and kinds[activation] < 0 and (kinds[at - 2] in LAYERS or _is_unseen(steps[:activation])):
-                kinds[activation] *= -1  # it need not write
+            is_in_place = activation is not None and kinds[activation] < 0
+            if is_in_place and _is_unseen(steps[:activation]):
+                kinds[activation] = abs(kinds[activation])  # it need not write
     return () if kinds is None else runs(has_residual, norm, *kinds)
 
 

@@ -114,7 +114,7 @@ def _dropout_uses(place: _Place, key: str, owner: _Place | None) -> list[Use]:
     """Of one of torch's dropout modules, or a subclass."""
     dropout, cls = place.module, own_class(place.module)
     if cls not in DROPOUTS:
-        return [_unknown_use(place, f"{label(dropout)} is an unknown class")]
+        return [_unknown_use(place, f"{label(dropout)} has no rule")]
     if owner and _attends(owner) and owner.reading.reads_p(key):
         return [_attention_use(owner, f"attention dropout: {label(owner.module)} passes its p on")]
     if changed := change(dropout):
@@ -193,7 +193,7 @@ class _Survey:
         elif not match:
             if refusals and isinstance(refusals[0], Lookalike):
                 return Fusions(refusal=f"no rule fits {name}")
-            return Fusions(refusal=f"{name} is skipped: {refusals[0]}" if refusals else f"{name} is an unknown class")
+            return Fusions(refusal=f"{name} is skipped: {refusals[0]}" if refusals else f"{name} has no rule")
         elif method := match.proof.replaced_method(stock, module):
             self.refusals[f"A rule for {name} was refused: its {method} was replaced."] = None
             return Fusions(refusal=f"{name} is skipped: its {method} was replaced")

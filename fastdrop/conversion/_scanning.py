@@ -140,6 +140,8 @@ class Reading:
         self._escapes = False  # then code that is not read here can reach every child
         forward = inspect.getattr_static(cls, "forward")
         self._follow(inspect.unwrap(forward) if isinstance(forward, FunctionType) else None)
+        for _, step in _functions(cls, "training_step"):  # Lightning enters here
+            self._follow(step)
         self.rates = {name: rate for name, rate in self.rates.items() if name not in self._passed}
 
     def reads_p(self, child: str) -> bool:

@@ -6,18 +6,14 @@ from collections import Counter
 from torch import nn
 
 from fastdrop.conversion._convert import convert, own_class
+from fastdrop.conversion._fusions import label
 from fastdrop.conversion.classes import is_converted_dropout, stock_of
 from fastdrop.enabling import enable, is_enabled
 
 
-def _name(cls: type) -> str:
-    package = cls.__module__.partition(".")[0]
-    return f"{package} {cls.__name__}" if hasattr(nn, cls.__name__) and package != "torch" else cls.__name__
-
-
 def summary(model: nn.Module) -> str:
     """One line on what is converted."""
-    blocks = Counter(_name(stock_of(cls)) for cls in map(own_class, model.modules()) if stock_of(cls) is not cls)
+    blocks = Counter(label(each) for each in model.modules() if stock_of(own_class(each)) is not own_class(each))
     dropouts = sum(is_converted_dropout(module) and module.p != 0 for module in model.modules())
     listed = ", ".join(f"{count} {name}" for name, count in blocks.most_common()) or "no block"
     state = "enabled" if is_enabled() else "not enabled"

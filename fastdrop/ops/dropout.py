@@ -155,7 +155,7 @@ def plan_in_place(
     if residual is not None:
         checks.residual(residual, x)
     if activation is None and residual is None:
-        if p == 0:
+        if p == 0 or private.is_known(x.numel() == 0):  # as in torch, an empty x does not count as changed
             return lambda key, p, x, residual: x
         backend = rule.backend_for(drop, key, x)
         if backend is Backend.STOCK:

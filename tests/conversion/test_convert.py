@@ -159,7 +159,7 @@ def test_subclass_of_a_known_class_runs_its_own_code():
 
     layer = fastdrop.convert(Layer(8, 2, 8))
     assert type(layer) is Layer and is_converted_dropout(layer.dropout)
-    assert details(layer)["dropout"] == "Layer is an unknown class"
+    assert details(layer)["dropout"] == "Layer has no rule"
 
 
 def test_sequential_subclasses_slices_and_reuse():

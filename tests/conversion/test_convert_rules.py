@@ -276,8 +276,8 @@ def test_explain():
         == after.sites
         == [
             ("(model)", None, "stock", "Custom calls F.dropout; needs enable()"),
-            ("drop", P, "alone", "Custom is an unknown class"),
-            ("alpha", P, "stock", "AlphaDropout is an unknown class"),
+            ("drop", P, "alone", "Custom has no rule"),
+            ("alpha", P, "stock", "AlphaDropout has no rule"),
             ("off", 0, "off", "p is 0"),
             ("head.1", P, "fused", "with GELU, Linear"),
             ("head.3", P, "alone", f"Linear is fused with another dropout; Dropout {hook}"),

@@ -204,8 +204,8 @@ def test_what_enable_covers():
         ("(model)", 0, "off", "p is 0"),
         ("lstm", P, "enabled", "recurrent dropout inside LSTM"),
         ("attention", P, "enabled", "attention dropout inside MultiheadAttention"),
-        ("subclass", P, "enabled", "Mine is an unknown class"),
-        ("alpha", P, "stock", "AlphaDropout is an unknown class"),
+        ("subclass", P, "enabled", "Mine has no rule"),
+        ("alpha", P, "stock", "AlphaDropout has no rule"),
     ]
     assert [site.detail.endswith("needs enable()") for site in off.sites] == [s.status == "enabled" for s in on.sites]
     assert off.startswith("6 dropouts: 5 stock, 1 off.") and "enable() is off" in off and "enable() is on" in on
@@ -356,3 +356,18 @@ def test_convert_is_silent_on_a_class_that_only_shares_a_name():
     model = type("OtherOutput", (nn.Module,), {"__module__": name, "forward": lambda self, x: self.dropout(x)})()
     model.dropout = nn.Dropout(P)
     assert not warnings_of_convert(model) and details(model) == {"dropout": "no rule fits OtherOutput"}
+
+
+def test_a_training_step_is_read_too():
+    class Trained(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Linear(1, 1)
+
+        def forward(self, x):
+            return self.body(x)
+
+        def training_step(self, x):
+            return F.dropout(self(x), 0.3)
+
+    assert [(site.p, site.status) for site in fastdrop.explain(Trained()).sites] == [(0.3, "stock")]

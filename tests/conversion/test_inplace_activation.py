@@ -179,3 +179,9 @@ def test_listed_class_gives_a_tensor_that_is_free_to_write(cls):
         assert all(out.data_ptr() != other.data_ptr() for other in (x, *module.state_dict().values()))
         out.relu_().sum().backward()
     assert details(nn.Sequential(module, nn.ReLU(inplace=True), nn.Dropout(P))) == {"2": "with ReLU"}
+
+
+def test_an_empty_tensor_that_backward_needs_is_not_marked_as_changed():
+    model = fastdrop.convert(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.5, inplace=True)))
+    model(torch.randn(0, 4)).sum().backward()
+    assert torch.equal(model[0].weight.grad, torch.zeros(4, 4))

@@ -18,7 +18,7 @@ from fastdrop.kernels.lora import ONE_READ_RANK
 def report(arguments):
     """From another process, because this one may have Triton interpreting."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.kernel_report", "--json", *arguments.split()]
+    command = [sys.executable, "-m", "benchmarks", "kernels", "--json", *arguments.split()]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)

@@ -102,7 +102,7 @@ def test_adapters_that_trl_adds_are_fused(hf, capsys, bf16):
 
     whole, rates = train()
     assert rates == [0.1] * 16  # 2 adapters and 4 steps, each recomputed under TRL's checkpointing
-    assert lines(capsys) == ["fastdrop: enabled; converted 2 peft Linear and 2 dropout modules with p > 0"]
+    assert lines(capsys) == ["fastdrop: enabled; converted 2 peft's Linear and 2 dropout modules with p > 0"]
     assert all(weight.any() for weight in whole.values())  # lora_B starts at 0
     assert_no_trace("out")
     assert_equal(train("out/checkpoint-2")[0], whole)

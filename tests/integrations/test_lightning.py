@@ -47,7 +47,8 @@ def test_resumed_run_equals_an_unbroken_one(pl, ours):
 def test_checkpoint_holds_no_trace_even_of_a_module_among_the_hyperparameters(pl):
     model, trainer = pl.Wrapper(pl.network()), pl.trainer()
     trainer.fit(model)
-    model.net.last_output = model.net(torch.randn(2, 4))  # deepcopy refuses such a tensor, and pickle does not
+    model.net.outputs = [model.net(torch.randn(2, 4))]  # deepcopy refuses such a tensor, and pickle does not
+    model.hparams["parts"] = {"all": [model.net]}
     trainer.save_checkpoint("last.ckpt")
     assert_no_trace(".")
     assert model.hparams.net is model.net and type(model.net) is not nn.Sequential
