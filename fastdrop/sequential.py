@@ -225,7 +225,8 @@ def plan(steps: Sequence[Any], has_residual: bool, norm: Any, as_in_training: bo
             if before is not None and not (kinds[before] or (after and kinds[after] and kinds[before + 1] > 0)):
                 kinds[before] = kind_of(steps[before], by_class[before])
             is_in_place = activation is not None and kinds[activation] < 0
-            if is_in_place and _is_unseen(steps[:activation]):
+            follows_layer = before is not None and kinds[before] in LAYERS  # the usual case, known without a call
+            if is_in_place and (follows_layer or _is_unseen(steps[:activation])):
                 kinds[activation] = abs(kinds[activation])  # it need not write
     return () if kinds is None else runs(has_residual, norm, *kinds)
 
