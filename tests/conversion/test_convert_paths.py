@@ -253,7 +253,10 @@ def test_each_family_of_timm(subtests):
             x = torch.empty(2, *model.pretrained_cfg["input_size"])
             sites = fastdrop.explain(fastdrop.convert(model)).sites
             dropping = {label for label, module in model.named_modules() if getattr(module, "drop_prob", 0)}
-            assert {site.name for site in sites if site.status in ("skips", "fused", "alone")} >= dropping
+            unused = dropping & {site.name for site in sites if site.status == "unused"}
+            assert {site.name for site in sites if site.status in ("skips", "fused", "alone")} >= dropping - unused
+            for label in unused:
+                model.get_submodule(label).register_forward_pre_hook(lambda *_: pytest.fail("an unused one ran"))
             assert len(model(x)) == 2
 
 
