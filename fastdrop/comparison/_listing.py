@@ -23,6 +23,7 @@ from fastdrop.runtime.library import Conv
 from fastdrop.runtime.op import Op
 
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", None: None}
+_METHODS = {Method.LIBRARY: " (torch's)", Method.SKIP: " (skips)", Method.SKIP_CONV: " (skips)"}
 _IN_TORCH_OPS = "fastdrop's mask in torch's ops"
 _ATTENTIONS = {"flash": "flash", "efficient": "memory-efficient", "cudnn": "cuDNN"}
 
@@ -50,18 +51,15 @@ def _work_of(op: Op, inputs: dict[str, Any]) -> str:
         steps = [dropout, "add", "LayerNorm"]
     elif isinstance(op, (DropoutLayer, LayerDropout)):
         layer = "convolution" if isinstance(op.layer, Conv) else "Linear"
-        layer += {Method.LIBRARY: " (torch's)", Method.SKIP: " (skips)", Method.SKIP_CONV: " (skips)"}.get(
-            op.method, ""
-        )
+        layer += _METHODS.get(op.method, "")
         steps.insert(len(steps) if isinstance(op, DropoutLayer) else 0, layer)
     return " + ".join(filter(None, steps))
 
 
 def _ours(op: Op, inputs: dict[str, Any], device: torch.device) -> str:
-    is_triton = op.drop.backend is Backend.TRITON or isinstance(op, DropoutAddNorm)
-    is_triton |= getattr(op, "method", None) in (Method.GEMM, Method.CONV) or (
-        isinstance(op, Lora) and device.type != "cpu"
-    )
+    has_only_triton = isinstance(op, (DropoutAddNorm, Lora)) and device.type != "cpu"
+    is_in_gemm = getattr(op, "method", None) in (Method.GEMM, Method.CONV)
+    is_triton = op.drop.backend is Backend.TRITON or has_only_triton or is_in_gemm
     return f"fastdrop {'Triton' if is_triton else 'C++' if device.type == 'cpu' else 'CUDA'}: {_work_of(op, inputs)}"
 
 
