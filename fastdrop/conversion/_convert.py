@@ -45,7 +45,8 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether a forward on the instance takes the place of the class's. Accelerate's hooks and wrappers pass on."""
 
     def is_inherited(function: Any) -> bool:
-        return getattr(function, "__func__", function) in (type(module).forward, converted_forward)
+        inherited = getattr(type(module), "forward", None)  # a script module's class has none
+        return getattr(function, "__func__", function) in (inherited, converted_forward)
 
     forward = vars(module).get("_old_forward", vars(module).get("forward"))
     return forward is not None and not is_inherited(inspect.unwrap(forward, stop=is_inherited))
