@@ -55,6 +55,10 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
 
 
+def accelerators(model: nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in model.parameters() if not (tensor.is_cpu or tensor.is_meta)}
+
+
 def allocations() -> dict[torch.device, int]:
     """How many torch has made so far on each GPU. It starts none."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -73,7 +77,7 @@ class Meter:
 
     def __init__(self, model: nn.Module, set_aside: list[Tensor], gpus: Iterable[torch.device] = ()) -> None:
         """The step uses `gpus`, though the parameters may be offloaded from them."""
-        devices = {*gpus, *[tensor.device for tensor in model.parameters() if not (tensor.is_cpu or tensor.is_meta)]}
+        devices = {*gpus, *accelerators(model)}
         self.model, self.devices = model, sorted(devices, key=str) or [torch.device("cpu")]
         self.is_on_gpu = self.devices[0].type == "cuda"
         self.set_aside_bytes = sum(map(_extra_bytes, set_aside))

@@ -13,6 +13,7 @@ from fastdrop.backends.proof import version
 from fastdrop.comparison._listing import Call
 from fastdrop.comparison._measuring import Meter, hardware
 from fastdrop.comparison._variants import FASTDROP, NO_DROPOUT, STOCK
+from fastdrop.conversion._report import aligned
 from fastdrop.runtime import loader
 
 # Student's t for 95%, for 2, 3, ... rounds. The last serves for any more.
@@ -60,11 +61,6 @@ class Ratio(NamedTuple):
         return f"{self.value:.2f}x the time (95% interval {self.low:.2f} to {self.high:.2f})"
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _figure(value: float) -> str:
     """At least three significant digits."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value))) if value else 0}f}"
@@ -77,7 +73,7 @@ def _figures(results: dict[str, Result], memory_name: str) -> list[str]:
         size = "unknown" if result.memory is None else _figure(result.memory / 2**20)
         share = f"{result.memory / stock.memory:.2f}" if result.memory is not None and stock.memory else ""
         rows.append([name, times[0], f"{times[1]} to {times[2]}", f"{Ratio.of(result, stock).value:.2f}", size, share])
-    return _table(rows)
+    return aligned(rows)
 
 
 def _verdicts(results: dict[str, Result], memory_name: str) -> list[str]:
@@ -133,7 +129,7 @@ def _listed(calls: list[Call]) -> list[str]:
         modules = [*dict.fromkeys(call.module for call in group)]
         name = modules[0] if len(modules) == 1 else f"{modules[0]} ... {modules[-1]}" if pattern == "*" else pattern
         rows.append([name or "(the model)", str(len(group)), _span([call.p for call in group]), kernel])
-    return _table(rows)
+    return aligned(rows)
 
 
 def versions() -> str:

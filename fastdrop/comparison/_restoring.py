@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fastdrop.comparison._measuring import accelerators
 from fastdrop.conversion._convert import own_class, remember_classes, revert
 from fastdrop.enabling import disable, enable, is_enabled
 
@@ -97,7 +98,7 @@ def _keep_generators(undo: ExitStack, model: nn.Module) -> None:
     if numpy := sys.modules.get("numpy"):
         undo.callback(numpy.random.set_state, numpy.random.get_state())
     undo.callback(torch.set_rng_state, torch.get_rng_state())
-    devices = {tensor.device for tensor in model.parameters() if not (tensor.is_cpu or tensor.is_meta)}
+    devices = accelerators(model)
     if torch.cuda.is_initialized():
         devices |= {torch.device("cuda", index) for index in range(torch.cuda.device_count())}
     for device in devices:

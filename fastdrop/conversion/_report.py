@@ -80,6 +80,12 @@ def _row(group: list[Site]) -> tuple[str, ...]:
     return name, str(len(group)), p, group[0].status, group[0].detail
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def _table(sites: list[Site]) -> list[str]:
     groups = _groups(sites)
     rows = [_row(group) for group in groups]
@@ -88,8 +94,7 @@ def _table(sites: list[Site]) -> list[str]:
         count = sum(site.status == "off" for site in sites)
         rows.append(("(the others)" if rows else "(all)", str(count), "0", "off", "p is 0"))
     rows.insert(0, ("dropout", "uses", "p", "status", "detail"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return aligned(rows)
 
 
 def _tally(sites: list[Site]) -> str:
